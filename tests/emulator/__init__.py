@@ -1,0 +1,55 @@
+"""An emulated GPU: a stand-in ``libcuda.so.1`` and a stand-in CuPy, on which the unchanged product runs.
+
+``python -m tests.emulator mpiexec -n 2 python app.py`` runs a command on it. These variables shape it:
+
+=========================  =======  ===========================================================================
+EMULATOR_GPUS              1        GPUs that each process sees
+EMULATOR_OWN_GPUS          0        1: each rank's GPUs have UUIDs of their own; 0: all ranks share the GPUs
+EMULATOR_MPS               0        the MPS_ENABLED attribute
+EMULATOR_PEER_ACCESS       1        0: no peer access, and no IPC, between different GPUs
+EMULATOR_TOUCHABLE         0        1: the host can touch device memory, so any MPI passes for a CUDA-aware one
+EMULATOR_MEMORY            8 GiB    bytes of device memory
+EMULATOR_DRIVER_VERSION    13000    what cuDriverGetVersion says
+EMULATOR_SEED              0        seeds the order in which streams advance
+EMULATOR_LATENESS_US       40       the longest pause that the worker takes before it runs queued work
+EMULATOR_FAIL                       a list of NAME[@N][+][=ERROR]: the N-th call of NAME (or of any, for ``*``)
+                                    fails with that CUresult, and with ``+`` so does every later one
+EMULATOR_FAIL_RANK         all      the one rank to which EMULATOR_FAIL applies
+=========================  =======  ===========================================================================
+
+Inside an emulated process, the module ``emulated_driver`` injects failures and counts calls.
+"""
+
+import fcntl
+import hashlib
+import os
+import subprocess
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+KERNEL_FOLDER = ROOT / "gpumpi" / "_device"
+COMPILE = ["c++", "-std=c++17", "-O1", "-g1", "-shared", "-fPIC", "-pthread", "-fno-strict-aliasing"]
+LINK = ["-fvisibility=hidden", "-Wl,-soname,libcuda.so.1", "-Wl,-z,nodelete"]
+
+
+def build():
+    """Return the folder that holds the library, compiling it if its sources have changed."""
+    sources = [*sorted((HERE / "native").iterdir()), KERNEL_FOLDER / "copy.cu", KERNEL_FOLDER / "piece.h"]
+    digest = hashlib.sha256(repr(COMPILE + LINK).encode() + b"".join(path.read_bytes() for path in sources))
+    folder = ROOT / ".emulator_cache" / digest.hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "libcuda.so.1").exists():
+            partial = folder / "partial"
+            main = HERE / "native" / "driver.cpp"
+            subprocess.run([*COMPILE, *LINK, "-I", KERNEL_FOLDER, main, "-o", partial], check=True)
+            partial.rename(folder / "libcuda.so.1")
+    return folder
+
+
+def environment():
+    """The variables that put a new process on the emulated device."""
+    first = {"LD_LIBRARY_PATH": build(), "PYTHONPATH": HERE / "site"}
+    return {name: os.pathsep.join(filter(None, [str(path), os.environ.get(name)])) for name, path in first.items()}

@@ -1,0 +1,154 @@
+// A stand-in libcuda.so.1: the table of entry points, the count of calls, and injected failures.
+#include "copies.h"
+#include "kernels.h"
+
+struct Failure {
+    std::string name;  // "*" stands for every call
+    long countdown;
+    bool lasting;
+    int error;
+};
+
+static auto &failures = immortal<std::vector<Failure>>();
+static auto &calls = immortal<std::map<std::string, long, std::less<>>>();
+static long all_calls, injected;
+
+// A comma-separated list of NAME[@N][+][=ERROR]: the N-th call from now fails, and with + all later ones.
+static void emulatorFail(const char *list) {
+    failures.clear();
+    for (char *at = (char *)list; *at; at += *at == ',') {
+        size_t length = strcspn(at, "@+=,");
+        Failure failure{{at, length}, 1, false, UNKNOWN};
+        at += length;
+        if (*at == '@') failure.countdown = strtol(at + 1, &at, 10);
+        if (*at == '+') failure.lasting = true, at++;
+        if (*at == '=') failure.error = strtol(at + 1, &at, 10);
+        require(length && (!*at || *at == ','), INVALID_VALUE);
+        failures.push_back(failure);
+    }
+}
+
+static void emulatorCalls(long *count, const char *name) { *count = strcmp(name, "*") ? calls[name] : all_calls; }
+static void emulatorInjected(long *count) { *count = injected; }
+
+static int injected_error(const char *name) {
+    int error = 0;
+    for (Failure &failure : failures)
+        if (failure.name == "*" || failure.name == name)
+            if (--failure.countdown == 0 || (failure.countdown < 0 && failure.lasting)) error = failure.error;
+    injected += error != 0;
+    return error;
+}
+
+enum Need { NOTHING, INIT };
+
+struct Entry {
+    const char *name;
+    int since;  // The first CUDA version for which the name means this signature.
+    void *watched, *direct;
+};
+
+template <auto function, int line> struct Wrapper;
+template <typename... Arguments, void (*function)(Arguments...), int line> struct Wrapper<function, line> {
+    static inline const char *name;
+    static inline Need need;
+    static inline long *count;
+
+    template <bool watched> static int call(Arguments... arguments) {
+        std::lock_guard guard(driver_lock);
+        if (watched) {
+            ++*count, ++all_calls;
+            if (int error = injected_error(name)) return error;
+        }
+        if (need == INIT && !initialized) return NOT_INITIALIZED;
+        try {
+            function(arguments...);
+            return 0;
+        } catch (Error error) {
+            return error;
+        }
+    }
+
+    static Entry entry(const char *public_name, int since, Need needed) {
+        name = public_name, need = needed, count = &calls[name];
+        return {name, since, (void *)call<true>, (void *)call<false>};
+    }
+};
+
+#define ENTRY_AS(name, function, since, need) Wrapper<function, __COUNTER__>::entry(#name, since, need)
+#define ENTRY(name) ENTRY_AS(name, name, 0, INIT)
+#define EARLY(name) ENTRY_AS(name, name, 0, NOTHING)
+
+static const auto &entries = *new std::vector<Entry>{
+    EARLY(cuInit), EARLY(cuDriverGetVersion), EARLY(cuGetErrorName), EARLY(cuGetErrorString),
+
+    ENTRY(cuDeviceGetCount), ENTRY(cuDeviceGet), ENTRY(cuDeviceGetName), ENTRY(cuDeviceGetUuid),
+    ENTRY(cuDeviceGetAttribute), ENTRY(cuDeviceCanAccessPeer), ENTRY(cuDevicePrimaryCtxRetain),
+    ENTRY(cuDevicePrimaryCtxRelease), ENTRY(cuDevicePrimaryCtxGetState),
+
+    ENTRY(cuCtxGetCurrent), ENTRY(cuCtxSetCurrent), ENTRY(cuCtxPushCurrent), ENTRY(cuCtxPopCurrent),
+    ENTRY(cuCtxGetStreamPriorityRange), ENTRY(cuCtxEnablePeerAccess),
+    ENTRY_AS(cuCtxGetDevice, cuCtxGetDevice_v2, 13000, INIT), ENTRY(cuCtxGetDevice),
+    ENTRY_AS(cuCtxSynchronize, cuCtxSynchronize_v2, 13000, INIT), ENTRY(cuCtxSynchronize),
+
+    ENTRY(cuStreamCreate), ENTRY(cuStreamCreateWithPriority), ENTRY(cuStreamDestroy), ENTRY(cuStreamGetCtx),
+    ENTRY(cuStreamQuery), ENTRY(cuStreamSynchronize), ENTRY(cuStreamWaitEvent), ENTRY(cuStreamWriteValue32),
+    ENTRY(cuEventCreate), ENTRY(cuEventRecord), ENTRY(cuEventQuery), ENTRY(cuEventSynchronize), ENTRY(cuEventDestroy),
+
+    ENTRY(cuMemAlloc), ENTRY(cuMemAllocAsync), ENTRY(cuMemAllocManaged), ENTRY(cuMemFree), ENTRY(cuMemFreeAsync),
+    ENTRY(cuMemGetInfo), ENTRY(cuMemGetAddressRange), ENTRY(cuMemHostAlloc), ENTRY(cuMemAllocHost),
+    ENTRY(cuMemFreeHost), ENTRY(cuMemHostRegister), ENTRY(cuMemHostUnregister), ENTRY(cuMemHostGetDevicePointer),
+    ENTRY(cuPointerGetAttribute), ENTRY(cuPointerGetAttributes),
+    ENTRY(cuIpcGetMemHandle), ENTRY(cuIpcOpenMemHandle), ENTRY(cuIpcCloseMemHandle),
+
+    ENTRY(cuMemcpyAsync), ENTRY(cuMemcpy2DAsync), ENTRY(cuMemsetD8Async), ENTRY(cuMemcpy),
+    ENTRY_AS(cuMemcpyHtoD, cuMemcpy, 0, INIT), ENTRY_AS(cuMemcpyDtoH, cuMemcpy, 0, INIT),
+    ENTRY_AS(cuMemcpyHtoDAsync, cuMemcpyAsync, 0, INIT), ENTRY_AS(cuMemcpyDtoHAsync, cuMemcpyAsync, 0, INIT),
+    ENTRY_AS(cuMemcpyDtoDAsync, cuMemcpyAsync, 0, INIT),
+    ENTRY_AS(cuMemcpyBatchAsync, cuMemcpyBatchAsync_v2, 13000, INIT),
+    ENTRY_AS(cuMemcpyBatchAsync, cuMemcpyBatchAsync, 12080, INIT),
+
+    ENTRY(cuModuleLoadData), ENTRY(cuModuleUnload), ENTRY(cuModuleGetFunction), ENTRY(cuLaunchKernel),
+
+    ENTRY(emulatorCopy), ENTRY(emulatorGate), EARLY(emulatorLimitMemory),
+    EARLY(emulatorFail), EARLY(emulatorCalls), EARLY(emulatorInjected),
+};
+
+[[maybe_unused]] static const bool failures_read = [] {
+    const char *list = getenv("EMULATOR_FAIL");
+    try {
+        if (list && option("EMULATOR_FAIL_RANK", RANK) == RANK) emulatorFail(list);
+    } catch (Error) {
+        crash("EMULATOR_FAIL must be a list of NAME[@N][+][=ERROR]", 0, 0);
+    }
+    return true;
+}();
+
+static const Entry *look_up(const char *name, int version) {
+    for (const Entry &entry : entries)
+        if (!strcmp(entry.name, name) && version >= entry.since) return &entry;
+    return nullptr;
+}
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+EXPORT int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t, int *status) {
+    int driver_version;
+    cuDriverGetVersion(&driver_version);
+    const Entry *entry = look_up(name, version);
+    *function = entry && entry->since <= driver_version ? entry->watched : nullptr;
+    if (!strcmp(name, "cuGetProcAddress") && version >= 12000) *function = (void *)cuGetProcAddress_v2;
+    if (status) *status = !*function;
+    return 0;
+}
+
+EXPORT int cuGetProcAddress(const char *name, void **function, int version, uint64_t flags) {
+    cuGetProcAddress_v2(name, function, version, flags, nullptr);
+    return *function ? 0 : NOT_FOUND;
+}
+
+// For the tests and the stand-in CuPy, whose calls are neither counted nor made to fail.
+EXPORT void *emulatorEntry(const char *name) {
+    const Entry *entry = look_up(name, 12080);
+    return entry ? entry->direct : nullptr;
+}

@@ -1,0 +1,144 @@
+// Runs gpumpi's own kernel source on the host, after checking every address that it would touch.
+#pragma once
+#include "memory.h"
+
+struct Index {
+    unsigned x, y;
+};
+static Index threadIdx{0, 0}, blockDim{1, 1}, blockIdx, gridDim;
+
+// A block has one thread, so it has nobody to wait for.
+static void __syncthreads() {}
+static void __threadfence() {}
+static void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+
+static unsigned atomicInc(unsigned *word, unsigned limit) {
+    unsigned old = *word;
+    *word = old >= limit ? 0 : old + 1;
+    return old;
+}
+
+#define __device__ static
+#define __global__
+#define __shared__
+#define __align__(bytes) alignas(bytes)
+#define __launch_bounds__(threads)
+#include "copy.cu"
+
+struct Function {
+    Context *context;
+    bool many;
+};
+
+struct Module {
+    Function few, many;
+};
+
+static auto &modules = immortal<std::set<Module *>>();
+static auto &functions = immortal<std::set<Function *>>();
+
+// Where the bytes really are, if a kernel in this context may touch them.
+static i64 reach(Context *context, i64 address, i64 length, int alignment = 1) {
+    Allocation *found = find(address);
+    if (!found) crash("a kernel touched pageable or freed memory", address, length);
+    if (length < 0 || !found->holds(address, length)) crash("a kernel went outside an allocation", address, length);
+    if (address % alignment || length % alignment) crash("a kernel made a misaligned access", address, length);
+    if (in_arena(address) && found->context != context && !context->peers.count(found->context->device))
+        crash("a kernel touched another GPU's memory without peer access", address, length);
+    return i64(bytes_at(address));
+}
+
+static void translate(Context *context, Span &span) {
+    if (!span.length) return;
+    span.to = reach(context, span.to, span.length);
+    span.from = reach(context, span.from, span.length);
+}
+
+static void translate(Context *context, Piece &piece) {
+    if (!piece.length) return;
+    bool contiguous = !piece.axes && !piece.runs;
+    int word = contiguous ? 1 : piece.word;
+    if (piece.axes > MAX_AXES || word < 1 || 16 % word) crash("a piece is malformed", piece.base, piece.length);
+    piece.flat = reach(context, piece.flat, piece.length, word);
+    if (piece.runs) piece.runs = reach(context, piece.runs, (piece.run_count + 1) * sizeof(Run), 8);
+    i64 shift = 0;
+    for (i64 at = 0, stretch = piece.length; at < piece.length; at += stretch) {
+        i64 address = contiguous ? piece.base + piece.start : locate(&piece, piece.start + at, &stretch);
+        stretch = std::min(stretch, piece.length - at);
+        if (stretch <= 0) crash("a piece has an empty run", address, 0);
+        i64 distance = reach(context, address, stretch, word) - address;
+        if (at && distance != shift) crash("a piece mixes host and device memory", address, stretch);
+        shift = distance;
+    }
+    piece.base += shift;
+}
+
+template <typename Entries> static void run_grid(void (*kernel)(Entries), Entries entries, Context *context, Index grid) {
+    Launch &launch = entries.launch;
+    size_t size = grid.y * (launch.spans ? sizeof(Span) : sizeof(Piece));
+    std::vector<i64> table;
+    i64 *words = entries.words;
+    if (launch.table) {
+        auto *first = (const i64 *)reach(context, launch.table, size, 8);
+        table.assign(first, first + size / 8);
+        launch.table = i64(words = table.data());
+    } else if (size > sizeof entries.words) crash("a table is longer than the kernel's argument", 0, size);
+    for (unsigned row = 0; row < grid.y; row++) {
+        if (launch.spans) translate(context, ((Span *)words)[row]);
+        else translate(context, ((Piece *)words)[row]);
+    }
+    if (launch.flag) launch.flag = reach(context, launch.flag, 4, 4);
+    if (launch.counter < 0 || launch.counter >= COUNTERS) crash("a launch names no counter", 0, 0);
+
+    // The kernel is right for any width, and a wide grid of lone threads would thrash the cache.
+    gridDim = {std::min(grid.x, 3u), grid.y};
+    unsigned blocks = gridDim.x * gridDim.y, first = dice() % blocks;
+    for (unsigned i = 0; i < blocks; i++) {
+        unsigned block = (first + i) % blocks;
+        blockIdx = {block % gridDim.x, block / gridDim.x};
+        kernel(entries);
+    }
+}
+
+// Loading code waits for the device, as it does in CUDA.
+static void cuModuleLoadData(Module **module, const void *image) {
+    require(image, INVALID_VALUE);
+    drain(current());
+    modules.insert(*module = new Module{{current(), false}, {current(), true}});
+    functions.insert({&(*module)->few, &(*module)->many});
+}
+
+static void cuModuleUnload(Module *module) {
+    require(modules.erase(module), INVALID_HANDLE);
+    drain(module->few.context);
+    functions.erase(&module->few), functions.erase(&module->many);
+    delete module;
+}
+
+static void cuModuleGetFunction(Function **function, Module *module, const char *name) {
+    require(modules.count(module), INVALID_HANDLE);
+    require(!strcmp(name, "move_few") || !strcmp(name, "move_many"), NOT_FOUND);
+    *function = strcmp(name, "move_few") ? &module->many : &module->few;
+}
+
+template <typename Entries> static void launch_grid(void (*kernel)(Entries), const void *argument, Stream *stream, Index grid) {
+    Entries entries;
+    memcpy(&entries, argument, sizeof entries);
+    enqueue(stream, {[=, context = stream->context] { run_grid(kernel, entries, context, grid); }});
+}
+
+static void cuLaunchKernel(Function *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                           unsigned block_y, unsigned block_z, unsigned, void *handle, void **arguments, void **extra) {
+    Context *context = current();
+    Stream *stream = stream_of(handle);
+    require(functions.count(function) && function->context == context && stream->context == context, INVALID_HANDLE);
+    require(grid_x >= 1 && grid_x <= INT32_MAX && grid_y >= 1 && grid_y <= 65535 && grid_z == 1, INVALID_VALUE);
+    require(block_x >= 1 && block_x <= 512 && block_y == 1 && block_z == 1, INVALID_VALUE);
+    const void *argument = arguments ? arguments[0] : nullptr;
+    constexpr Address BUFFER_POINTER = 1;
+    for (; extra && extra[0]; extra += 2)
+        if (Address(extra[0]) == BUFFER_POINTER) argument = extra[1];
+    require(argument, INVALID_VALUE);
+    if (function->many) launch_grid(move_many, argument, stream, {grid_x, grid_y});
+    else launch_grid(move_few, argument, stream, {grid_x, grid_y});
+}

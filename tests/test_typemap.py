@@ -264,7 +264,8 @@ def test_temporary_datatypes_are_freed(levels, keep):
     for _ in range(levels):
         datatype = keep(MPI.Datatype.Create_struct([1, 1], [8, 0], [datatype, MPI.SHORT]))
     if levels > MAX_NESTING:
-        pytest.raises(ValueError, decode, Watched(datatype))
+        with pytest.raises(ValueError):
+            decode(Watched(datatype))
     else:
         decode(Watched(datatype))
     assert len(handed_out) >= 2

@@ -1,0 +1,5 @@
+import sys
+
+from gpumpi.tools.bench import main
+
+sys.exit(main())

@@ -1,0 +1,143 @@
+"""What every benchmark shares: its description, one trial of it, and the running and validating of trials."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+from statistics import fmean
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from gpumpi.tools.bench.errors import BenchError, together
+from gpumpi.tools.bench.links import Link, open_link
+from gpumpi.tools.bench.memory import Array, Memory
+from gpumpi.tools.bench.timing import Loop, time_each, time_loop
+
+LARGE_MESSAGE = 8192
+FRESH_DATA_ROUNDS = 2
+# A prime, so that a chunk which lands in another chunk's place is noticed.
+PATTERN_PERIOD = 65521
+NOT_IN_PATTERN = 255
+
+
+@dataclass(frozen=True)
+class Figure:
+    """One number of the results. Without a percentile it comes from the mean time."""
+
+    size: int
+    series: str
+    unit: str
+    value: float
+    percentile: float | None = None
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """An array that must come to hold a `part` of the array that `sender` has at `index` in `Trial.sent`."""
+
+    array: Array
+    sender: int
+    index: int
+    sent_shape: tuple[int, ...]
+    part: tuple[slice, ...] = ()
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A loop to time, and the arrays that it moves."""
+
+    loop: Loop
+    sent: Sequence[Array]
+    received: Sequence[Arrival]
+    close: Callable[[], None] = lambda: None
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str
+    summary: str
+    measure: Callable[["Job", int], Iterator[Figure]]
+    iterations: tuple[int, int]  # by default: up to LARGE_MESSAGE, and above
+    size_range: tuple[int, int] = (1, 4 << 20)
+    size_meaning: str = "bytes in a message"
+    forms: Sequence[str] = ()
+
+
+class Job:
+    """One rank's part in a run."""
+
+    def __init__(self, options: Namespace, memory: Memory) -> None:
+        self.options, self.memory = options, memory
+        self.world = MPI.COMM_WORLD
+        self.rank, self.ranks = self.world.Get_rank(), self.world.Get_size()
+        self.links: list[str] = ["gpumpi", *options.baseline]
+
+    def link(self, name: str) -> Link:
+        return open_link(name, self.memory)
+
+    def buffers(self, count: int, nbytes: int) -> list[Array]:
+        return [self.memory.allocate(nbytes, self.options.offset) for _ in range(count)]
+
+    def counts(self, size: int) -> tuple[int, int]:
+        """The numbers of timed and of warm-up iterations."""
+        iterations = self.options.iterations or self.options.benchmark.iterations[size > LARGE_MESSAGE]
+        warmup = self.options.warmup
+        return iterations, max(2, iterations // 10) if warmup is None else warmup
+
+    def time(self, series: str, size: int, build: Callable[[], Trial]) -> dict[float | None, float]:
+        """Collective: seconds for an iteration, by percentile; the mean is under None."""
+        with together():
+            trial = build()
+        iterations, warmup = self.counts(size)
+        self._load(trial, seed=0)
+        seconds: dict[float | None, float]
+        if percentiles := self.options.percentiles:
+            samples = time_each(self.world, trial.loop, iterations, warmup)
+            seconds = {None: fmean(samples)} | {share: float(np.percentile(samples, share)) for share in percentiles}
+        else:
+            seconds = {None: time_loop(self.world, trial.loop, iterations, warmup)}
+        if self.options.validate:
+            self._check(trial, 0, series, size)
+            # The timed loop sends the same bytes again and again, which would hide stale data.
+            for seed in range(1, FRESH_DATA_ROUNDS + 1):
+                self._load(trial, seed)
+                trial.loop(1)
+                self._check(trial, seed, series, size)
+        trial.close()
+        return seconds
+
+    def microseconds(self, series: str, size: int, build: Callable[[], Trial], legs: int = 1) -> Iterator[Figure]:
+        """The time of each of an iteration's `legs` equal parts."""
+        for percentile, seconds in self.time(series, size, build).items():
+            yield Figure(size, series, "us", seconds / legs * 1e6, percentile)
+
+    def _load(self, trial: Trial, seed: int) -> None:
+        if self.options.validate:
+            for index, array in enumerate(trial.sent):
+                self.memory.write(array, _pattern(seed, self.rank, index, array.shape).astype(array.dtype))
+            for arrival in trial.received:
+                arrival.array.fill(NOT_IN_PATTERN)
+        self.memory.synchronize()
+
+    def _check(self, trial: Trial, seed: int, series: str, size: int) -> None:
+        with together():
+            for arrival in trial.received:
+                expected = _pattern(seed, arrival.sender, arrival.index, arrival.sent_shape)[arrival.part]
+                wrong = np.flatnonzero(self.memory.read(arrival.array) != expected)
+                if len(wrong):
+                    raise BenchError(
+                        f"validation failed for {series} at size {size}: the data from rank {arrival.sender} "
+                        f"has {len(wrong)} wrong elements, the first at {wrong[0]}"
+                    )
+
+
+def arrivals(sender: int, arrays: Sequence[Array]) -> list[Arrival]:
+    """Each of `arrays` receives the whole of the sender's array in the same place."""
+    return [Arrival(array, sender, index, array.shape) for index, array in enumerate(arrays)]
+
+
+def _pattern(seed: int, sender: int, index: int, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    generator = np.random.default_rng([seed, sender, index])
+    return np.resize(generator.integers(0, NOT_IN_PATTERN, min(prod(shape), PATTERN_PERIOD), np.uint8), shape)

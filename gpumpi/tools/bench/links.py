@@ -1,0 +1,84 @@
+"""The ways a benchmark's arrays can travel: through gpumpi, or through one of the baselines."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gpumpi.MPI
+import numpy as np
+from mpi4py import MPI
+
+from gpumpi.tools.bench.memory import Array, Memory
+
+Message = tuple[Array, int, int]  # buffer, peer, tag
+
+BASELINES = ("mpi4py", "pageable", "pinned")
+
+
+class Link:
+    """Hands arrays to the communicator as they are. The calls are its own bound methods, which adds no frame."""
+
+    def __init__(self, comm: MPI.Comm, waitall: Callable[[Any], object]) -> None:
+        self.comm = comm
+        self.send: Callable[[Array, int], None] = comm.Send
+        self.recv: Callable[[Array, int], None] = comm.Recv
+        self.finish = waitall
+
+    def start(self, sends: Sequence[Message], receives: Sequence[Message]) -> Any:
+        """Post the messages; pass the result to `finish` to wait for them."""
+        irecv, isend = self.comm.Irecv, self.comm.Isend
+        requests = [irecv(buffer, peer, tag) for buffer, peer, tag in receives]
+        requests += [isend(buffer, peer, tag) for buffer, peer, tag in sends]
+        return requests
+
+
+class StagedByHand(Link):
+    """Copies device arrays through host arrays: fresh pageable ones, or pinned ones that it keeps."""
+
+    def __init__(self, comm: MPI.Comm, memory: Memory, pinned: bool) -> None:
+        import cupyx
+
+        self.comm, self.send, self.recv, self.finish = comm, self._send, self._recv, self._finish
+        self._synchronize = memory.synchronize
+        self._empty_pinned = cupyx.empty_pinned if pinned else None
+        self._kept: dict[int, Array] = {}
+
+    def start(self, sends: Sequence[Message], receives: Sequence[Message]) -> Any:
+        landings = [(self._host(array), peer, tag) for array, peer, tag in receives]
+        requests = super().start((), landings)
+        copies = [(array.get(out=self._host(array), blocking=False), peer, tag) for array, peer, tag in sends]
+        self._synchronize()
+        return requests + super().start(copies, ()), receives, landings
+
+    def _finish(self, pending: Any) -> None:
+        requests, receives, landings = pending
+        MPI.Request.Waitall(requests)
+        for (array, _, _), (host, _, _) in zip(receives, landings, strict=True):
+            array.set(host)
+        self._synchronize()
+
+    def _send(self, array: Array, peer: int) -> None:
+        self.comm.Send(array.get(out=self._host(array)), peer)
+
+    def _recv(self, array: Array, peer: int) -> None:
+        host = self._host(array)
+        self.comm.Recv(host, peer)
+        array.set(host)
+        self._synchronize()
+
+    def _host(self, array: Array) -> Array:
+        if self._empty_pinned is None:
+            return np.empty(array.shape, array.dtype)
+        # A link lives for one trial, which keeps its arrays alive: their ids are not reused.
+        host = self._kept.get(id(array))
+        if host is None:
+            host = self._kept[id(array)] = self._empty_pinned(array.shape, array.dtype)
+        return host
+
+
+def open_link(name: str, memory: Memory) -> Link:
+    """A new link for one trial. `name` is "gpumpi" or one of BASELINES."""
+    if name == "gpumpi":
+        return Link(gpumpi.MPI.COMM_WORLD, gpumpi.MPI.Request.Waitall)
+    if name == "mpi4py" or not memory.on_device:
+        return Link(MPI.COMM_WORLD, MPI.Request.Waitall)
+    return StagedByHand(MPI.COMM_WORLD, memory, pinned=name == "pinned")

@@ -1,0 +1,176 @@
+"""The command line."""
+
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from mpi4py import MPI
+
+from gpumpi._settings import PROTOCOL_NAMES, parse_size, settings
+from gpumpi.tools.bench.errors import BenchError
+from gpumpi.tools.bench.halo import HALO
+from gpumpi.tools.bench.job import Benchmark
+from gpumpi.tools.bench.links import BASELINES
+from gpumpi.tools.bench.memory import KINDS
+from gpumpi.tools.bench.messages import BIBW, BW, LATENCY, MBW_MR
+from gpumpi.tools.bench.overlap import OVERLAP
+from gpumpi.tools.bench.pieces import PIECES
+
+PROGRAM = "gpumpi-bench"
+BENCHMARKS = (LATENCY, BW, BIBW, MBW_MR, OVERLAP, HALO, PIECES)
+MAX_SIZE = 1 << 40
+MAX_HALO_EDGE = 4096
+
+Item = TypeVar("Item")
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BenchError(f"{message} (see {self.prog} --help)")
+
+    def print_help(self, file: Any = None) -> None:
+        if MPI.COMM_WORLD.Get_rank() == 0:
+            super().print_help(file)
+
+
+def parse(arguments: Sequence[str], ranks: int) -> Namespace:
+    """The checked options, with `sizes`, `memory` and `forms` filled in. Raises BenchError."""
+    parser = _Parser(prog=PROGRAM, description="Benchmarks in the manner of the OSU suite. Start them with mpiexec.")
+    commands = parser.add_subparsers(required=True, title="benchmarks")
+    for benchmark in BENCHMARKS:
+        _add_options(
+            commands.add_parser(benchmark.name, help=benchmark.summary, description=benchmark.summary), benchmark
+        )
+    options = parser.parse_args(arguments)
+    options.memory = options.memory or ["H", "H"]
+    options.sizes = options.sizes or _doubling(options.message_size, options.benchmark.size_range)
+    _check_memory(options)
+    _check_ranks(options.benchmark, ranks)
+    if options.protocol and options.protocol not in settings.protocols:
+        raise BenchError(f"--protocol {options.protocol} is not allowed by GPUMPI_PROTOCOLS")
+    if options.benchmark is HALO and not all(1 <= n <= MAX_HALO_EDGE for n in options.sizes):
+        raise BenchError(f"halo's sizes are cells along an edge of the cube, from 1 to {MAX_HALO_EDGE}")
+    options.forms = options.forms or [
+        form for form in options.benchmark.forms if form != "kernel" or uses_device(options)
+    ]
+    return options
+
+
+def uses_device(options: Namespace) -> bool:
+    return any(KINDS[letter].on_device for letter in options.memory)
+
+
+def _add_options(parser: ArgumentParser, benchmark: Benchmark) -> None:
+    parser.set_defaults(benchmark=benchmark, offset=0, percentiles=[], forms=[])
+    add = parser.add_argument
+    kinds = ", ".join(f"{letter} {kind.name}" for letter, kind in KINDS.items())
+    add("memory", nargs="*", type=str.upper, metavar="H|D|M|P", help=f"each end's memory: {kinds} (default: H H)")
+
+    sizes = parser.add_mutually_exclusive_group().add_argument
+    low, high = benchmark.size_range
+    meaning = f"{benchmark.size_meaning}, doubling (default: {low}:{high})"
+    sizes("-m", "--message-size", type=_size_range, default=(None, None), metavar="[MIN:]MAX", help=meaning)
+    sizes("--sizes", type=list_of(byte_count), metavar="N,N,...", help="exactly these sizes, such as 4095,4K,4097")
+    add("-i", "--iterations", type=at_least(1), metavar="N", help="timed iterations at each size")
+    add("-x", "--warmup", type=at_least(0), metavar="N", help="iterations before those (default: a tenth as many)")
+    add("-c", "--validate", action="store_true", help="check the data that arrives, outside the timed part")
+    if benchmark in (BW, BIBW, MBW_MR):
+        add("-W", "--window", type=at_least(1), default=64, metavar="N", help="messages in flight (default: 64)")
+    if benchmark is PIECES:
+        add("-N", "--pieces", type=at_least(1), default=256, metavar="N", help="number of pieces (default: 256)")
+    if benchmark is not HALO:
+        add("--offset", type=byte_count, metavar="BYTES", help="start each buffer this far into its allocation")
+    if benchmark is not OVERLAP:
+        add("--percentiles", type=list_of(_percentile), metavar="P,P,...", help="of the iterations' times: 50,99")
+    if forms := benchmark.forms:
+        add("--forms", type=list_of(_one_of(forms)), metavar=",".join(forms), help="only these columns")
+    add("--protocol", type=str.lower, choices=PROTOCOL_NAMES, help="the first to try for messages above 4 KiB")
+    add(
+        "--baseline",
+        type=list_of(_one_of(BASELINES)),
+        default=[],
+        metavar=",".join(BASELINES),
+        help="further columns: plain mpi4py, or staging by hand through pageable or pinned host arrays",
+    )
+    add("--json", type=Path, metavar="FILE", help="write the results, with the hardware and the settings")
+    add("--csv", type=Path, metavar="FILE", help="the same as a table")
+    add("--plot", type=Path, metavar="FILE", help="draw the results (needs gpumpi[plot])")
+
+
+def _check_memory(options: Namespace) -> None:
+    if len(options.memory) != 2 or not set(options.memory) <= set(KINDS):
+        raise BenchError(f"give one of H, D, M or P for each of the two ends, not {' '.join(options.memory)!r}")
+    need_device = {
+        "--protocol": options.protocol,
+        "staging by hand": set(options.baseline) - {"mpi4py"},
+        "overlap with a kernel": "kernel" in options.forms,
+    }
+    for feature, wanted in need_device.items():
+        if wanted and not uses_device(options):
+            raise BenchError(f"{feature} needs D or M on at least one end")
+
+
+def _check_ranks(benchmark: Benchmark, ranks: int) -> None:
+    if benchmark is HALO:
+        fits, needed = ranks >= 2, "at least 2 ranks"
+    elif benchmark is MBW_MR:
+        fits, needed = ranks % 2 == 0, "an even number of ranks"
+    else:
+        fits, needed = ranks == 2, "exactly 2 ranks"
+    if not fits:
+        raise BenchError(f"{benchmark.name} needs {needed}, not {ranks}: mpiexec -n 2 {PROGRAM} {benchmark.name}")
+
+
+def _doubling(chosen: tuple[int | None, int | None], default: tuple[int, int]) -> list[int]:
+    low, high = chosen
+    high = max(default[1], low or 0) if high is None else high
+    sizes = [min(default[0], high) if low is None else low]
+    while (larger := max(1, 2 * sizes[-1])) <= high:
+        sizes.append(larger)
+    return sizes
+
+
+def byte_count(text: str) -> int:
+    try:
+        return parse_size(text, most=MAX_SIZE)
+    except ValueError as error:
+        raise ArgumentTypeError(f"{text!r}: {error}") from error
+
+
+def _size_range(text: str) -> tuple[int | None, int | None]:
+    first, _, last = text.rpartition(":")
+    low = byte_count(first) if first else None
+    high = byte_count(last) if last or low is None else None
+    if low is not None and high is not None and low > high:
+        raise ArgumentTypeError(f"MIN is above MAX in {text!r}")
+    return low, high
+
+
+def _percentile(text: str) -> float:
+    if not re.fullmatch(r"\d+(\.\d+)?", text) or float(text) > 100:
+        raise ArgumentTypeError(f"{text!r} is not a number from 0 to 100")
+    return float(text)
+
+
+def at_least(minimum: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not minimum <= int(text) < 2**31:
+            raise ArgumentTypeError(f"must be at least {minimum} and below 2**31, not {text}")
+        return int(text)
+
+    return integer
+
+
+def _one_of(choices: Sequence[str]) -> Callable[[str], str]:
+    def choice(text: str) -> str:
+        if text.lower() not in choices:
+            raise ArgumentTypeError(f"{text!r} is not one of {', '.join(choices)}")
+        return text.lower()
+
+    return choice
+
+
+def list_of(item: Callable[[str], Item]) -> Callable[[str], list[Item]]:
+    return lambda text: list(dict.fromkeys(item(part.strip()) for part in text.split(",")))

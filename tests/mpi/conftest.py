@@ -1,0 +1,55 @@
+"""Fixtures for tests that run on every rank. gpumpi is imported late, so that collecting starts no MPI."""
+
+import pytest
+
+PROTOCOLS = ["eager", "staged", "shared", "p2p", "aware"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _gpu():
+    from tests.mpi import support
+
+    support.choose_gpu()
+
+
+@pytest.fixture(autouse=True)
+def _in_step():
+    """A rank that has passed must not run on into the next test, so that a failure is put down to the right one."""
+    from mpi4py import MPI
+
+    yield
+    MPI.COMM_WORLD.Barrier()
+
+
+@pytest.fixture
+def world():
+    """A fresh communicator of all ranks."""
+    from gpumpi import MPI
+
+    duplicate = MPI.COMM_WORLD.Dup()
+    yield duplicate
+    duplicate.Free()
+
+
+@pytest.fixture
+def comm():
+    """A fresh communicator of two ranks. A larger job runs in pairs."""
+    from gpumpi import MPI
+
+    if MPI.COMM_WORLD.size % 2:
+        pytest.skip("needs an even number of ranks")
+    pair = MPI.COMM_WORLD.Split(MPI.COMM_WORLD.rank // 2)
+    yield pair
+    pair.Free()
+
+
+@pytest.fixture(params=PROTOCOLS)
+def protocol(request):
+    """Forces each protocol in turn, with small chunks, and gives its name."""
+    from gpumpi._runtime import forcing
+    from tests.mpi import support
+
+    if not support.usable(request.param):
+        pytest.skip(f"{request.param} is not allowed, or the library is not CUDA-aware")
+    with forcing(request.param, chunk_size=support.CHUNK):
+        yield request.param

@@ -1,0 +1,205 @@
+"""Each collective gives on device arrays what plain mpi4py gives on NumPy arrays, gaps included."""
+
+import threading
+
+import mpi4py.MPI
+import numpy as np
+import pytest
+
+from gpumpi import MPI
+from tests.mpi.support import (
+    LARGE,
+    Counts,
+    Gate,
+    assert_holds,
+    blank,
+    device,
+    fetch,
+    pattern,
+    place,
+    side_stream,
+    usable,
+    warm_up,
+)
+
+N = 300
+ROOT = 1
+
+
+def varied(parts):
+    """Counts and displacements with gaps between the parts, which lie in reverse order."""
+    return [N - 7 * part for part in range(parts)], [(N + 5) * (parts - 1 - part) + 2 for part in range(parts)]
+
+
+def spaced(parts):
+    return [N] * parts, varied(parts)[1]
+
+
+def typed(array, parts):
+    counts, displacements = spaced(parts)
+    return [array, counts, [8 * each for each in displacements], [MPI.INT64_T] * parts]
+
+
+def block(array):
+    return array[:N]
+
+
+def blocks(array, parts):
+    return array[: N * parts]
+
+
+# Each takes the communicator and two long arrays, and gives the call's arguments.
+CALLS = {
+    "Bcast": lambda c, s, r: (block(r), ROOT),
+    "Gather": lambda c, s, r: (block(s), blocks(r, c.size) if c.rank == ROOT else None, ROOT),
+    "Gatherv": lambda c, s, r: (s[: N - 7 * c.rank], [r, varied(c.size)], ROOT),
+    "Scatter": lambda c, s, r: (blocks(s, c.size) if c.rank == ROOT else None, block(r), ROOT),
+    "Scatterv": lambda c, s, r: ([s, varied(c.size)], r[: N - 7 * c.rank], ROOT),
+    "Allgather": lambda c, s, r: (block(s), blocks(r, c.size)),
+    "Allgatherv": lambda c, s, r: (s[: N - 7 * c.rank], [r, *varied(c.size), MPI.INT64_T]),
+    "Alltoall": lambda c, s, r: (blocks(s, c.size), blocks(r, c.size)),
+    "Alltoallv": lambda c, s, r: ([s, spaced(c.size)], [r, spaced(c.size)]),
+    "Alltoallw": lambda c, s, r: (typed(s, c.size), typed(r, c.size)),
+    "Reduce": lambda c, s, r: (block(s), block(r), MPI.MAX, ROOT),
+    "Allreduce": lambda c, s, r: (block(s), block(r)),
+    "Reduce_scatter_block": lambda c, s, r: (blocks(s, c.size), block(r)),
+    "Reduce_scatter": lambda c, s, r: (s[: sum(varied(c.size)[0])], r[: N - 7 * c.rank], varied(c.size)[0]),
+    "Scan": lambda c, s, r: (block(s), block(r)),
+    "Exscan": lambda c, s, r: (block(s), block(r if c.rank else s[N:])),
+}
+IN_PLACE = {
+    "Gather": lambda c, s, r: (MPI.IN_PLACE, blocks(r, c.size), ROOT) if c.rank == ROOT else (block(s), None, ROOT),
+    "Scatter": lambda c, s, r: (blocks(s, c.size), MPI.IN_PLACE, ROOT) if c.rank == ROOT else (None, block(r), ROOT),
+    "Allgather": lambda c, s, r: (MPI.IN_PLACE, blocks(r, c.size)),
+    "Allgatherv": lambda c, s, r: (MPI.IN_PLACE, [r, varied(c.size)]),
+    "Alltoall": lambda c, s, r: (MPI.IN_PLACE, blocks(r, c.size)),
+    "Alltoallv": lambda c, s, r: (MPI.IN_PLACE, [r, spaced(c.size)]),
+    "Reduce": lambda c, s, r: (*((MPI.IN_PLACE, block(r)) if c.rank == ROOT else (block(s), None)), MPI.SUM, ROOT),
+    "Allreduce": lambda c, s, r: (MPI.IN_PLACE, block(r)),
+    "Scan": lambda c, s, r: (MPI.IN_PLACE, block(r)),
+}
+NEIGHBOURS = {
+    "Neighbor_allgather": lambda c, s, r: (block(s), blocks(r, 2)),
+    "Neighbor_allgatherv": lambda c, s, r: (block(s), [r, spaced(2)]),
+    "Neighbor_alltoall": lambda c, s, r: (blocks(s, 2), blocks(r, 2)),
+    "Neighbor_alltoallv": lambda c, s, r: ([s, spaced(2)], [r, spaced(2)]),
+    "Neighbor_alltoallw": lambda c, s, r: (typed(s, 2), typed(r, 2)),
+}
+
+
+def root_of(joined):
+    """Rank 0 of the even half is the root."""
+    return 0 if MPI.COMM_WORLD.rank % 2 else MPI.PROC_NULL if joined.rank else MPI.ROOT
+
+
+BETWEEN_GROUPS = {
+    "Bcast": lambda c, s, r: (block(r), root_of(c)),
+    "Gather": lambda c, s, r: (block(s), blocks(r, c.remote_size), root_of(c)),
+    "Reduce": lambda c, s, r: (block(s), block(r), MPI.SUM, root_of(c)),
+    "Allgather": lambda c, s, r: (block(s), blocks(r, c.remote_size)),
+    "Alltoall": lambda c, s, r: (blocks(s, c.remote_size), blocks(r, c.remote_size)),
+    "Allreduce": lambda c, s, r: (block(s), block(r)),
+}
+
+
+def check(comm, name, arguments):
+    plain = mpi4py.MPI.Comm.fromhandle(comm.handle)
+    values = [pattern((N + 9) * MPI.COMM_WORLD.size, (MPI.COMM_WORLD.rank, end), np.int64) >> 8 for end in range(2)]
+    expected = [each.copy() for each in values]
+    getattr(plain, name)(*arguments(plain, *expected))
+    mixed = ("device", "host") if comm.rank % 2 else ("host", "managed")
+    for form, kinds in [(name, ("device",) * 2), ("I" + name.lower(), ("device",) * 2), (name, mixed)]:
+        source, target = (place(kind, each) for kind, each in zip(kinds, values, strict=True))
+        counts = Counts()
+        request = getattr(comm, form)(*arguments(comm, source, target))
+        if form != name:
+            request.Wait()
+        assert_holds(target, expected[1])
+        assert_holds(fetch(source)[:N], values[0][:N])
+        if kinds != mixed and not comm.is_inter:
+            assert sum(counts["collectives", way] for way in counts.before["collectives"]) == 1
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_collective(world, name):
+    check(world, name, CALLS[name])
+
+
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_in_place(world, name):
+    check(world, name, IN_PLACE[name])
+
+
+@pytest.mark.parametrize("name", NEIGHBOURS)
+def test_neighbours_on_a_line(world, name):
+    line = world.Create_cart([world.size], [False])
+    check(line, name, NEIGHBOURS[name])
+    line.Free()
+
+
+@pytest.mark.parametrize("name", BETWEEN_GROUPS)
+def test_between_groups(world, name):
+    half = world.Split(world.rank % 2)
+    joined = half.Create_intercomm(0, world, 1 - world.rank % 2)
+    check(joined, name, BETWEEN_GROUPS[name])
+    joined.Free()
+    half.Free()
+
+
+def test_derived_datatype_leaves_gaps_alone(world):
+    column = MPI.INT64_T.Create_vector(N // 3, 1, 3).Commit()
+    check(world, "Bcast", lambda c, s, r: ([r, 1, column], ROOT))
+    check(world, "Allgather", lambda c, s, r: ([s, 1, column], [r, 1, column]))
+    column.Free()
+
+
+def test_strided_views(world):
+    values = np.arange(600).reshape(20, 30)
+    source, target = device(values * (world.rank + 1)), device(values)
+    world.Allreduce(source[:, 2:5], target[::-1, 10:13])
+    values[::-1, 10:13] = values[:, 2:5] * sum(range(world.size + 1))
+    assert_holds(target, values)
+
+
+def test_reduce_local():
+    total = device(np.arange(5.0))
+    MPI.SUM.Reduce_local(device(np.ones(5)), total)
+    assert_holds(total, np.arange(5.0) + 1)
+
+
+@pytest.mark.parametrize("keyword", [False, True])
+def test_collective_sees_work_queued_before_it(comm, keyword):
+    warm_up(comm)
+    source, produced, target = blank(N, dtype=np.int64), device(np.arange(N)), blank(N, dtype=np.int64)
+    comm.Allreduce(produced, blank(N, dtype=np.int64))
+    stream = side_stream() if keyword else None
+    with Gate(stream) as gate:
+        with gate.stream:
+            source[...] = produced
+        # MPI orders collectives by their calls, so this one may have to wait for its data before it returns.
+        opener = threading.Timer(0.03, gate.open)
+        opener.start()
+        comm.Allreduce(source, target, stream=stream)
+        opener.join()
+    assert_holds(target, 2 * np.arange(N))
+
+
+def test_nonblocking_collective_among_other_requests(world):
+    total, target = blank(N, dtype=np.int64), blank(LARGE)
+    requests = [world.Iallreduce(device(np.arange(N)), total), world.Irecv(target), world.Ibarrier()]
+    MPI.Request.Waitall([*requests, world.Isend(device(pattern(LARGE)), (world.rank + 1) % world.size)])
+    assert_holds(total, world.size * np.arange(N))
+    assert_holds(target, pattern(LARGE))
+
+
+@pytest.mark.parametrize("others", ["device", "mixed"])
+def test_large_bcast_leaves_the_roots_gpu_once(world, others):
+    size = (3 << 20) + 5
+    kind = "host" if others == "mixed" and world.rank == 0 else "device"
+    array, counts = device(pattern(size)) if world.rank == ROOT else blank(size, kind), Counts()
+    world.Bcast(array, ROOT)
+    assert_holds(array, pattern(size))
+    if world.rank == ROOT:
+        assert counts["copies", "bytes_to_host"] <= size
+    if others == "device" and usable("shared") and not usable("p2p") and not usable("aware"):
+        assert counts["collectives", "fan_out"] == 1

@@ -1,0 +1,132 @@
+"""Whatever a constructor returns still takes device arrays, and the module still looks like mpi4py's."""
+
+import copy
+
+import mpi4py.MPI
+import pytest
+
+import gpumpi
+from gpumpi import MPI
+from tests.mpi.support import LARGE, Counts, assert_holds, blank, carried, device, pattern
+
+
+def started(pair):
+    made, request = pair
+    request.Wait()
+    return made
+
+
+def ring(world):
+    return [(world.rank - 1) % world.size], [(world.rank + 1) % world.size]
+
+
+def halves(world):
+    """An intercommunicator between the even and the odd ranks."""
+    half = world.Split(world.rank % 2)
+    joined = half.Create_intercomm(0, world, 1 - world.rank % 2)
+    half.Free()
+    return joined
+
+
+def derived(parent, construct):
+    made = construct(parent)
+    parent.Free()
+    return made
+
+
+OWNED = {
+    "Dup": lambda world: world.Dup(),
+    "Clone": lambda world: world.Clone(),
+    "Dup_with_info": lambda world: world.Dup_with_info(MPI.INFO_NULL),
+    "Idup": lambda world: started(world.Idup()),
+    "Split": lambda world: world.Split(0, -world.rank),
+    "Split_type": lambda world: world.Split_type(MPI.COMM_TYPE_SHARED),
+    "Create": lambda world: world.Create(world.group),
+    "Create_group": lambda world: world.Create_group(world.group),
+    "Create_from_group": lambda world: MPI.Intracomm.Create_from_group(world.group),
+    "Create_cart": lambda world: world.Create_cart([world.size], [True]),
+    "Sub": lambda world: derived(world.Create_cart([world.size, 1]), lambda grid: grid.Sub([True, False])),
+    "Dup of a grid": lambda world: derived(world.Create_cart([world.size]), lambda grid: grid.Dup()),
+    "Create_graph": lambda world: world.Create_graph(
+        range(1, world.size + 1), [(rank + 1) % world.size for rank in range(world.size)]
+    ),
+    "Create_dist_graph_adjacent": lambda world: world.Create_dist_graph_adjacent(*ring(world)),
+    "Create_dist_graph": lambda world: world.Create_dist_graph([world.rank], [1], ring(world)[1]),
+    "Merge": lambda world: derived(halves(world), lambda joined: joined.Merge(world.rank % 2 == 0)),
+}
+BORROWED = {
+    "COMM_WORLD": lambda world: MPI.COMM_WORLD,
+    "COMM_SELF": lambda world: MPI.COMM_SELF,
+    "fromhandle": lambda world: MPI.Comm.fromhandle(world.handle),
+    "f2py": lambda world: MPI.Comm.f2py(world.py2f()),
+    "constructor": lambda world: MPI.Intracomm(mpi4py.MPI.Intracomm(world)),
+    "copy": copy.copy,
+    "wrap": lambda world: gpumpi.wrap(mpi4py.MPI.Intracomm(world)),
+}
+
+
+def check_ring(comm):
+    (before,), (after,) = ring(comm)
+    for size in (8, LARGE):
+        target, counts = blank(size), Counts()
+        comm.Sendrecv(device(pattern(size, comm.rank)), after, 0, target, before, 0)
+        assert_holds(target, pattern(size, before))
+        assert counts.total("sent") == counts.total("received") == 1
+
+
+@pytest.mark.parametrize("name", [*OWNED, *BORROWED])
+def test_constructor(world, name):
+    if name == "Create_from_group" and MPI.get_vendor()[0] == "Open MPI" and MPI.get_vendor()[1] < (5,):
+        pytest.skip("needs MPI 4")
+    made = (OWNED | BORROWED)[name](world)
+    assert isinstance(made, mpi4py.MPI.Intracomm)
+    assert isinstance(made, MPI.Comm)
+    kind = {MPI.CART: "Cartcomm", MPI.GRAPH: "Graphcomm", MPI.DIST_GRAPH: "Distgraphcomm"}.get(
+        made.topology, "Intracomm"
+    )
+    assert isinstance(made, getattr(MPI, kind))
+    assert isinstance(made, getattr(mpi4py.MPI, kind))
+    check_ring(made)
+    if name in OWNED:
+        made.Free()
+        assert made == MPI.COMM_NULL
+
+
+def test_what_a_wrapped_communicator_makes_is_wrapped(world):
+    made = gpumpi.wrap(mpi4py.MPI.Intracomm(world)).Create_cart([world.size])
+    check_ring(made)
+    made.Free()
+
+
+def test_intercommunicator(world, protocol):
+    joined = derived(halves(world), lambda original: original.Dup())
+    assert isinstance(joined, MPI.Intercomm)
+    remotes = range(joined.remote_size)
+    targets = [blank(LARGE) for _ in remotes]
+    with carried(protocol, sent=len(remotes), received=len(remotes)):
+        requests = [joined.Isend(device(pattern(LARGE, world.rank)), remote) for remote in remotes]
+        MPI.Request.Waitall(requests + [joined.Irecv(targets[remote], remote) for remote in remotes])
+    for remote in remotes:
+        assert_holds(targets[remote], pattern(LARGE, 2 * remote + 1 - world.rank % 2))
+    joined.Free()
+
+
+def test_rank_left_out_gets_the_null_communicator(world):
+    assert world.Split(MPI.UNDEFINED) == MPI.COMM_NULL
+
+
+def test_communicators_keep_their_messages_apart(comm):
+    other, targets = comm.Dup(), [blank(LARGE), blank(LARGE)]
+    sends = [via.Isend(device(pattern(LARGE, seed)), 1 - comm.rank) for seed, via in enumerate([comm, other])]
+    other.Recv(targets[1])
+    comm.Recv(targets[0])
+    MPI.Request.Waitall(sends)
+    other.Free()
+    for seed, target in enumerate(targets):
+        assert_holds(target, pattern(LARGE, seed))
+
+
+def test_every_name_of_mpi4py_is_there():
+    names = [name for name in dir(mpi4py.MPI) if not name.startswith("_")] + ["_typedict", "_addressof", "__file__"]
+    assert [name for name in names if not hasattr(MPI, name)] == []
+    assert MPI._handleof(MPI.COMM_WORLD) == MPI._handleof(mpi4py.MPI.COMM_WORLD)

@@ -1,0 +1,215 @@
+"""Stream order, no overtaking, progress, and who waits for whom."""
+
+import contextlib
+import time
+
+import cupy
+import mpi4py.MPI
+import numpy as np
+import pytest
+
+from gpumpi import MPI
+from tests.mpi.support import (
+    BLANK,
+    LARGE,
+    TOKEN,
+    Gate,
+    assert_holds,
+    assert_stays_false,
+    blank,
+    device,
+    fetch,
+    one_way,
+    padded,
+    pattern,
+    place,
+    side_stream,
+    transfer,
+    until,
+    warm_up,
+)
+
+
+@pytest.fixture
+def warm(comm, protocol):
+    warm_up(comm)
+
+
+def chosen_stream(how):
+    """The stream, the context in which to call gpumpi, and the keywords that together select it."""
+    stream = cupy.cuda.Stream.null if how == "default" else side_stream()
+    if how == "current":
+        return stream, stream, {}
+    return stream, contextlib.nullcontext(), {"default": {}, "keyword": {"stream": stream}}[how]
+
+
+@pytest.mark.parametrize("how", ["default", "current", "keyword"])
+def test_send_sees_work_queued_before_it(comm, protocol, warm, how):
+    stream, context, keywords = chosen_stream(how)
+    for size in [64, LARGE]:
+        array, produced = blank(size), device(pattern(size))
+        with one_way(comm, protocol, size):
+            if comm.rank == 1:
+                comm.Recv(array, 0)
+            else:
+                with Gate(stream):
+                    with stream:
+                        array[...] = produced
+                    with context:
+                        request = comm.Isend(array, 1, **keywords)
+                    assert_stays_false(request.Test)
+                request.Wait()
+        assert_holds(array, pattern(size))
+
+
+@pytest.mark.parametrize("how", ["default", "current", "keyword"])
+def test_receive_writes_after_work_queued_before_it(comm, protocol, warm, how):
+    stream, context, keywords = chosen_stream(how)
+    for size in [64, LARGE]:
+        array, snapshot, source = blank(size), device(pattern(size, 1)), device(pattern(size))
+        with one_way(comm, protocol, size):
+            if comm.rank == 0:
+                comm.Send(source, 1)
+                continue
+            with Gate(stream):
+                with stream:
+                    snapshot[...] = array
+                with context:
+                    request = comm.Irecv(array, 0, **keywords)
+                assert_stays_false(request.Test)
+            request.Wait()
+        assert (fetch(snapshot) == BLANK).all()
+        assert_holds(array, pattern(size))
+
+
+@pytest.mark.parametrize("how", ["default", "current"])
+def test_operations_do_not_wait_for_work_queued_later(comm, protocol, warm, how):
+    stream, context, _ = chosen_stream(how)
+    post = comm.Irecv if comm.rank else comm.Isend
+    for size in [64, LARGE]:
+        first, second = (blank(size) if comm.rank else device(pattern(size, seed)) for seed in (1, 2))
+        with context, one_way(comm, protocol, size, messages=2):
+            early = post(first, 1 - comm.rank, 1)
+            with Gate(stream):
+                late = post(second, 1 - comm.rank, 2)
+                early.Wait()
+                assert not late.Test()
+                # Ranks that share a GPU take turns, so each waits here for the other's early operation.
+                comm.Barrier()
+            late.Wait()
+        assert_holds(first, pattern(size, 1))
+        assert_holds(second, pattern(size, 2))
+
+
+def test_other_streams_are_not_waited_for(comm, protocol, warm):
+    source, target = device(pattern(LARGE)), blank(LARGE)
+    with one_way(comm, protocol), Gate(side_stream()):
+        transfer(comm, source, target)
+    assert_holds(target if comm.rank else source, pattern(LARGE))
+
+
+@pytest.mark.parametrize("size", [64, LARGE])
+def test_nothing_overtakes_a_send_that_waits_for_its_stream(comm, protocol, warm, size):
+    if comm.rank == 0:
+        slow, quick = device(pattern(size, 1)), device(pattern(32, 3))
+        with Gate(side_stream()):
+            requests = [
+                comm.Isend(slow, 1, 1, stream=side_stream()),
+                comm.Isend(pattern(16, 2), 1, 2),
+                comm.Isend(quick, 1, 3),
+                comm.isend({"pickled": 4}, 1, 4),
+            ]
+            assert_stays_false(requests[0].Test)
+        MPI.Request.Waitall(requests)
+        return
+    status = MPI.Status()
+    for tag, length in [(1, size), (2, 16), (3, 32)]:
+        target = blank(LARGE, "host")
+        comm.Recv(target, 0, MPI.ANY_TAG, status)
+        assert status.tag == tag
+        assert_holds(target, padded(pattern(length, tag), LARGE))
+    assert comm.recv(None, 0, MPI.ANY_TAG) == {"pickled": 4}
+
+
+def test_receives_match_in_the_order_posted(comm, protocol):
+    plan = [("device", "host", LARGE), ("host", "device", 8), ("device", "device", 8), ("host", "host", LARGE)] * 3
+    if comm.rank == 0:
+        sources = [place(kind, pattern(size, seed)) for seed, (kind, _, size) in enumerate(plan)]
+        MPI.Request.Waitall([comm.Isend(source, 1) for source in sources])
+        return
+    targets = [blank(LARGE, kind) for _, kind, _ in plan]
+    MPI.Request.Waitall([comm.Irecv(target, 0) for target in targets])
+    for seed, (target, (_, _, size)) in enumerate(zip(targets, plan, strict=True)):
+        assert_holds(target, padded(pattern(size, seed), LARGE))
+
+
+@pytest.mark.parametrize("busy_rank", [0, 1])
+@pytest.mark.parametrize("elsewhere", ["collective", "plain mpi4py", "sleep"])
+def test_progress_while_a_rank_is_elsewhere(comm, protocol, busy_rank, elsewhere):
+    array = blank(LARGE) if comm.rank else device(pattern(LARGE))
+    with one_way(comm, protocol) as counts:
+        request = (comm.Irecv if comm.rank else comm.Isend)(array, 1 - comm.rank)
+        if comm.rank != busy_rank:
+            request.Wait()
+        if elsewhere == "collective":
+            comm.Barrier()
+        elif elsewhere == "plain mpi4py":
+            mpi4py.MPI.Comm.sendrecv(mpi4py.MPI.Intracomm(comm), None, 1 - comm.rank, 9, None, 1 - comm.rank, 9)
+        else:
+            until(lambda: time.sleep(0.002) or counts.total("received" if comm.rank else "sent"))
+        request.Wait()
+    assert_holds(array, pattern(LARGE))
+
+
+def test_small_sends_do_not_wait_for_the_receiver(comm, protocol):
+    # Open MPI's own eager limit on one node is 4 KiB with its header.
+    sizes, peer = [1, TOKEN, 1000, 4000], 1 - comm.rank
+    for size in sizes:
+        comm.Send(device(pattern(size, comm.rank)), peer)
+    comm.Barrier()
+    for size in sizes:
+        target = blank(size)
+        comm.Recv(target, peer)
+        assert_holds(target, pattern(size, peer))
+
+
+@pytest.mark.parametrize("size", [8, LARGE])
+def test_synchronous_send_waits_for_the_receiver(comm, protocol, size):
+    array = blank(size) if comm.rank else device(pattern(size))
+    with one_way(comm, protocol, size):
+        if comm.rank == 0:
+            request = comm.Issend(array, 1)
+            assert_stays_false(request.Test)
+        comm.Barrier()
+        request.Wait() if comm.rank == 0 else comm.Recv(array, 0)
+    assert_holds(array, pattern(size))
+
+
+@pytest.mark.parametrize("mode", ["Bsend", "Ibsend", "Bsend_init"])
+def test_buffered_send_does_not_wait_for_the_receiver(comm, mode):
+    array = blank(LARGE) if comm.rank else device(pattern(LARGE))
+    MPI.Attach_buffer(np.empty(LARGE + MPI.BSEND_OVERHEAD + 1024, np.uint8))
+    with one_way(comm, "eager"):
+        if comm.rank == 0:
+            request = getattr(comm, mode)(array, 1)
+            if mode == "Bsend_init":
+                request.Start()
+            if request is not None:
+                request.Wait()
+                request.free()
+            array.set(pattern(LARGE, 1))
+        comm.Barrier()
+        if comm.rank == 1:
+            comm.Recv(array, 0)
+            assert_holds(array, pattern(LARGE))
+    MPI.Detach_buffer()
+
+
+def test_free_of_a_communicator_lets_its_sends_out(comm, protocol):
+    duplicate = comm.Dup()
+    array = blank(LARGE) if comm.rank else device(pattern(LARGE))
+    with one_way(comm, protocol):
+        request = (duplicate.Irecv if comm.rank else duplicate.Isend)(array, 1 - comm.rank)
+        duplicate.Free()
+        request.Wait()
+    assert_holds(array, pattern(LARGE))

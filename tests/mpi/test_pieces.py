@@ -1,0 +1,142 @@
+"""Many small buffers, `Segments`, `host_copy` and pinned arrays."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import gpumpi
+from gpumpi import MPI
+from gpumpi._settings import settings
+from tests.mpi.support import (
+    HOST_KINDS,
+    LARGE,
+    Counts,
+    assert_holds,
+    blank,
+    device,
+    fetch,
+    one_way,
+    padded,
+    pattern,
+    place,
+    transfer,
+)
+
+
+def device_calls(counts):
+    return sum(counts["copies", kind] for kind in ["kernel_launches", "engine_copies", "pitched_copies"])
+
+
+def split(array, seed, pieces):
+    """The array as irregular consecutive pieces."""
+    cuts = np.sort(np.random.default_rng(seed).integers(0, array.size, pieces - 1)).tolist()
+    return [array[low:high] for low, high in itertools.pairwise([0, *cuts, array.size])]
+
+
+@pytest.mark.parametrize("kind", ["device", "managed"])
+@pytest.mark.parametrize("persistent", [False, True])
+def test_operations_posted_together_share_launches(comm, kind, persistent):
+    values = pattern((64, 16, 8), dtype=np.int64)
+    array = blank(values.shape, kind, np.int64) if comm.rank else place(kind, values)
+    views, peer = [block[:, 0] for block in (array[tag] for tag in range(64))], 1 - comm.rank
+    name = [["Isend", "Irecv"], ["Send_init", "Recv_init"]][persistent][comm.rank]
+    if comm.rank == 1:
+        comm.Barrier()
+    with one_way(comm, "eager", 128, messages=64) as counts:
+        requests = [getattr(comm, name)(view, peer, tag) for tag, view in enumerate(views)]
+        if persistent:
+            MPI.Prequest.Startall(requests)
+        MPI.Request.Waitall(requests)
+    if comm.rank == 0:
+        comm.Barrier()
+    # The progress thread may send a batch off early, so the bound is loose.
+    assert 1 <= device_calls(counts) <= 16
+    assert np.array_equal(fetch(array)[:, :, 0], values[:, :, 0])
+    for request in requests:
+        request.free()
+
+
+@pytest.mark.parametrize("pieces, size", [(3, 100), (40, LARGE), (1500, LARGE)])
+def test_segments_with_another_split_or_one_array(comm, protocol, pieces, size):
+    values = pattern(size)
+    source = gpumpi.Segments(split(device(values), 1, pieces)[::-1])
+    expected = np.concatenate(split(values, 1, pieces)[::-1])
+    whole, scattered, from_whole = blank(size), blank(size), blank(size)
+    with one_way(comm, protocol, size, messages=3):
+        transfer(comm, source, whole)
+        transfer(comm, source, gpumpi.Segments(split(scattered, 2, pieces + 5)))
+        transfer(comm, device(expected), gpumpi.Segments(split(from_whole, 3, pieces)))
+    for target in [whole, scattered, from_whole] * comm.rank:
+        assert_holds(target, expected)
+
+
+def test_segments_of_unrelated_arrays_and_views(comm, protocol):
+    values = [pattern(700, 1, np.float64), pattern((30, 30), 2, np.int16), pattern(0), pattern(5, 3)]
+
+    def pieces(arrays):
+        return gpumpi.Segments([arrays[0][::-1], arrays[1][:, 3:9], *arrays[2:]])
+
+    targets = [blank(each.shape, dtype=each.dtype) for each in values]
+    with one_way(comm, protocol, 5600 + 360 + 5):
+        transfer(comm, pieces([device(each) for each in values]), pieces(targets))
+    if comm.rank == 1:
+        values[1][:, :3] = values[1][:, 9:] = np.uint16(0xEEEE).view(np.int16)
+        for target, expected in zip(targets, values, strict=True):
+            assert_holds(target, expected)
+
+
+def test_segments_move_in_one_launch(comm):
+    array, counts = blank((256, 32)) if comm.rank else device(pattern((256, 32))), Counts()
+    transfer(comm, *[gpumpi.Segments([array[row, : 1 + row % 13] for row in range(256)])] * 2)
+    assert (counts["copies", "kernel_launches"], device_calls(counts)) == (1, 1)
+    assert np.array_equal(fetch(array)[:, 0], pattern((256, 32))[:, 0])
+
+
+@pytest.mark.parametrize("kind", HOST_KINDS)
+@pytest.mark.parametrize("step", [1, 2])
+def test_host_copy(comm, protocol, kind, step):
+    for size in (64, LARGE):
+        values, copy = pattern(size * step), blank(size, kind)
+        array = blank(size * step) if comm.rank else device(values)
+        with one_way(comm, protocol, size) as counts:
+            (comm.Recv if comm.rank else comm.Send)(array[::step], 1 - comm.rank, host_copy=copy)
+        assert_holds(copy, values[::step])
+        assert_holds(fetch(array)[::step], values[::step])
+        if protocol in ("eager", "staged", "shared"):
+            trips = counts["copies", "bytes_to_host"], counts["copies", "bytes_from_host"]
+            assert trips == ((0, size) if comm.rank else (size, 0))
+
+
+def test_host_copy_of_a_host_senders_short_message(comm):
+    if comm.rank == 0:
+        comm.Send(pattern(LARGE - 9), 1)
+        return
+    target, copy = blank(LARGE), blank(LARGE, "host")
+    comm.Irecv(target, 0, host_copy=copy).Wait()
+    assert_holds(target, padded(pattern(LARGE - 9), LARGE))
+    assert_holds(copy, padded(pattern(LARGE - 9), LARGE))
+
+
+def test_empty_pinned_is_pooled_pinned_memory(comm):
+    from cuda.bindings import driver
+
+    counts = Counts()
+    array = gpumpi.empty_pinned((300, 50), np.float32)
+    assert (type(array), array.shape, array.dtype, array.flags.writeable) == (np.ndarray, (300, 50), np.float32, True)
+    assert counts["pools", "user", "in_use"] >= array.nbytes
+    if settings.register:
+        attribute = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+        assert driver.cuPointerGetAttribute(attribute, array.ctypes.data) == (0, driver.CUmemorytype.CU_MEMORYTYPE_HOST)
+    transfer(comm, device(pattern(array.nbytes)), array)
+    if comm.rank == 1:
+        assert_holds(array, pattern(array.nbytes))
+    row = array[3]
+    del array
+    assert counts["pools", "user", "in_use"] > 0
+    del row
+    assert counts["pools", "user", "in_use"] == 0
+    counts = Counts()
+    for _ in range(50):
+        gpumpi.empty_pinned((300, 50), np.float32)
+    assert counts["pools", "user", "reserved"] == 0

@@ -1,0 +1,119 @@
+"""What takes a process of its own: start-up, the end, the launcher, and other thread levels."""
+
+import pytest
+
+EXCHANGE = """
+import cupy, numpy
+comm = MPI.COMM_WORLD
+for size in (8, 100_000):
+    values = numpy.arange(size)
+    target = cupy.empty(size, values.dtype)
+    comm.Sendrecv(cupy.asarray(values + comm.rank), 1 - comm.rank, 0, target)
+    assert (target.get() == values + 1 - comm.rank).all()
+import gpumpi
+used = sorted(name for name, tally in gpumpi.stats()["sent"].items() if tally["messages"])
+if comm.rank == 0:
+    print(*used)
+"""
+
+
+@pytest.mark.parametrize("ending", ["MPI.Finalize()", ""], ids=["explicit", "implicit"])
+def test_the_end_drains_a_freed_send(launch, ending):
+    source = f"""
+        import time, cupy, numpy
+        from gpumpi import MPI
+        values = numpy.arange(100_000)
+        if MPI.COMM_WORLD.rank == 0:
+            MPI.COMM_WORLD.Isend(cupy.asarray(values), 1).Free()
+        else:
+            target = cupy.empty(values.shape, values.dtype)
+            time.sleep(0.2)
+            MPI.COMM_WORLD.Recv(target, 0)
+            print((target.get() == values).all())
+        {ending}
+    """
+    job = launch.script(source)
+    assert (job.stdout, job.stderr) == ("True\n", "")
+
+
+@pytest.mark.emulated
+def test_host_messages_create_no_context(launch):
+    source = """
+        import emulated_driver, numpy
+        from gpumpi import MPI
+        for size in (1, 20, 100_000):
+            array = numpy.full(size, MPI.COMM_WORLD.rank)
+            MPI.COMM_WORLD.Sendrecv_replace(array, 1 - MPI.COMM_WORLD.rank)
+            MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, array)
+            assert (array == 1).all()
+        print(emulated_driver.calls("cuDevicePrimaryCtxRetain"), end="")
+    """
+    assert launch.script(source).stdout == "00"
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("protocols", ["p2p", "shared"])
+def test_rank_without_a_gpu_receives_a_device_message(launch, protocols):
+    source = """
+        import emulated_driver, numpy
+        from gpumpi import MPI
+        values = numpy.arange(100_000)
+        if MPI.COMM_WORLD.rank == 0:
+            import cupy
+            MPI.COMM_WORLD.Send(cupy.asarray(values), 1)
+        else:
+            target = numpy.zeros_like(values)
+            MPI.COMM_WORLD.Recv(target, 0)
+            print((target == values).all(), emulated_driver.calls("cuDevicePrimaryCtxRetain"))
+    """
+    assert launch.script(source, env={"GPUMPI_PROTOCOLS": f"{protocols},staged"}).stdout == "True 0\n"
+
+
+def test_launcher_runs_an_unchanged_program(launch):
+    used = launch.script("from mpi4py import MPI" + EXCHANGE, before=["-m", "gpumpi"]).stdout.split()
+    assert "eager" in used
+    assert len(used) == 2
+
+
+def test_launcher_respects_a_late_init_thread(launch):
+    start = """
+import mpi4py
+mpi4py.rc.initialize = False
+from mpi4py import MPI
+assert not MPI.Is_initialized()
+MPI.Init_thread(MPI.THREAD_MULTIPLE)
+"""
+    assert len(launch.script(start + EXCHANGE + "MPI.Finalize()", before=["-m", "gpumpi"]).stdout.split()) == 2
+
+
+def test_launcher_aborts_the_job_on_an_uncaught_exception(launch):
+    source = """
+        from mpi4py import MPI
+        if MPI.COMM_WORLD.rank == 0:
+            MPI.COMM_WORLD.recv()
+        raise KeyError("from rank 1")
+    """
+    assert launch.script(source, before=["-m", "gpumpi"], check=False, timeout=20).returncode != 0
+
+
+def test_without_thread_multiple_all_is_eager(launch):
+    start = "import mpi4py\nmpi4py.rc.thread_level = 'funneled'\nfrom gpumpi import MPI"
+    assert launch.script(start + EXCHANGE).stdout == "eager\n"
+
+
+def test_eager_alone_talks_to_a_program_without_gpumpi(launch):
+    source = """
+        import numpy
+        from mpi4py import MPI
+        values = numpy.arange(100_000)
+        if MPI.COMM_WORLD.rank == 0:
+            import cupy, gpumpi
+            array = cupy.asarray(values)
+            gpumpi.wrap(MPI.COMM_WORLD).Sendrecv_replace(array, 1)
+            print((array.get() == -values).all())
+        else:
+            array = -values
+            MPI.COMM_WORLD.Sendrecv_replace(array, 0)
+            assert (array == values).all()
+    """
+    assert launch.script(source, env={"GPUMPI_PROTOCOLS": "eager"}).stdout == "True\n"

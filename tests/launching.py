@@ -72,7 +72,17 @@ class Launcher:
     def suite(self, *arguments, files=("",), timeout=300, **options):
         """Run tests/mpi, or some of its files, on every rank."""
         paths = [ROOT / "tests" / "mpi" / name for name in files]
-        flags = ["--with-mpi", "-q", "--capture=no", "--tb=short", "-p", "pytest_mpi", "-p", "no:cacheprovider"]
+        flags = [
+            "--with-mpi",
+            "-q",
+            "--capture=no",
+            "--tb=short",
+            "--color=no",
+            "-p",
+            "pytest_mpi",
+            "-p",
+            "no:cacheprovider",
+        ]
         options["env"] = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1} | options.get("env", {})
         return self.python(
             "-m", "pytest", *flags, *["--gpu"] * self.on_gpu, *arguments, *paths, timeout=timeout, **options

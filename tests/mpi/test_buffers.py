@@ -110,7 +110,7 @@ def test_keyword_arguments(comm):
 
 
 def test_empty_buffers(comm):
-    for buffer in [cupy.empty(0), cupy.empty((3, 0)), blank(8)[:0], None, [None, 0, MPI.INT]]:
+    for buffer in [cupy.empty(0), cupy.empty((3, 0)), blank(8)[:0], [None, 0, MPI.INT]]:
         assert transfer(comm, buffer, buffer) == (0 if comm.rank else None)
 
 

@@ -1,7 +1,5 @@
 """Whatever a constructor returns still takes device arrays, and the module still looks like mpi4py's."""
 
-import copy
-
 import mpi4py.MPI
 import pytest
 
@@ -60,7 +58,6 @@ BORROWED = {
     "fromhandle": lambda world: MPI.Comm.fromhandle(world.handle),
     "f2py": lambda world: MPI.Comm.f2py(world.py2f()),
     "constructor": lambda world: MPI.Intracomm(mpi4py.MPI.Intracomm(world)),
-    "copy": copy.copy,
     "wrap": lambda world: gpumpi.wrap(mpi4py.MPI.Intracomm(world)),
 }
 

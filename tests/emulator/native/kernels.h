@@ -88,7 +88,7 @@ template <typename Entries> static void run_grid(void (*kernel)(Entries), Entrie
         else translate(context, ((Piece *)words)[row]);
     }
     if (launch.flag) launch.flag = reach(context, launch.flag, 4, 4);
-    if (launch.counter < 0 || launch.counter >= COUNTERS) crash("a launch names no counter", 0, 0);
+    if (launch.flag && unsigned(launch.counter) >= COUNTERS) crash("a launch names no counter", 0, 0);
 
     // The kernel is right for any width, and a wide grid of lone threads would thrash the cache.
     gridDim = {std::min(grid.x, 3u), grid.y};

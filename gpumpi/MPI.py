@@ -1,0 +1,55 @@
+"""Every name of `mpi4py.MPI`, with communicators and requests that take GPU arrays."""
+
+from typing import Any as _Any
+
+from mpi4py import MPI as _plain
+
+from gpumpi import _launcher
+from gpumpi._api import classes as _classes  # noqa: F401  (it fills the table of replacements)
+from gpumpi._api import guards as _guards
+from gpumpi._api import kinship as _kinship
+from gpumpi._runtime import runtime as _runtime
+
+
+def _replacement(name: str, value: _Any) -> _Any:
+    if isinstance(value, type):
+        return _kinship.REPLACEMENTS.get(value, value)
+    if type(value) in _kinship.REPLACEMENTS:
+        return _kinship.CONSTANTS.setdefault(name, _kinship.adopt(value))
+    return value
+
+
+# Programs look for the MPI library next to `__file__`, and C extensions fetch mpi4py's C API from the module.
+globals().update(
+    {
+        name: _replacement(name, value)
+        for name, value in vars(_plain).items()
+        if not name.startswith("__") or name in ("__file__", "__pyx_capi__")
+    }
+)
+Attach_buffer = _guards.guarded(_plain.Attach_buffer)
+Iflush_buffer = _kinship.adopting(_plain.Iflush_buffer)
+
+
+def Init() -> None:
+    """Initialises MPI, with the thread support that gpumpi needs for all but the `eager` protocol."""
+    Init_thread()
+
+
+def Init_thread(required: int = _plain.THREAD_MULTIPLE) -> int:
+    provided = _plain.Init_thread(required)
+    _runtime.start()
+    return provided
+
+
+def Finalize() -> None:
+    _runtime.stop()
+    _plain.Finalize()
+
+
+def _set_abort_status(status: int) -> None:
+    _plain._set_abort_status(status)
+
+
+_runtime.start()
+_launcher.replace_mpi4py_if_asked()

@@ -1,0 +1,34 @@
+"""Run a program with its `mpi4py.MPI`, and that of its libraries, replaced by `gpumpi.MPI`.
+
+usage: python -m gpumpi (program.py | -m module | -c command | -) [argument ...]
+
+An uncaught exception aborts the whole job, as under `python -m mpi4py`.
+"""
+
+import sys
+
+from mpi4py import run
+
+from gpumpi._launcher import redirect
+
+
+def main(arguments: list[str]) -> None:
+    if arguments[:1] in (["-h"], ["--help"]):
+        print(__doc__)
+        return
+    if (
+        not arguments
+        or arguments in (["-m"], ["-c"])
+        or (arguments[0].startswith("-") and arguments[0] not in ("-m", "-c", "-"))
+    ):
+        sys.exit(__doc__)
+    sys.meta_path.insert(0, redirect)
+    try:
+        run.run_command_line(arguments)
+    except BaseException as error:
+        run.set_abort_status(error)  # type: ignore[arg-type]
+        raise
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

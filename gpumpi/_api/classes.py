@@ -1,0 +1,114 @@
+"""The classes of `gpumpi.MPI` that are put together from the other modules here, and `gpumpi.wrap`."""
+
+from typing import Any, TypeVar
+
+from mpi4py import MPI
+
+from gpumpi._api import collectives
+from gpumpi._api.exchange import exchange
+from gpumpi._api.guards import guard_methods
+from gpumpi._api.kinship import Predefined, Replacing, adopt, adopt_results
+from gpumpi._api.messages import Probes
+from gpumpi._api.pickled import Pickled
+from gpumpi._api.point_to_point import PointToPoint
+
+FROM_HANDLES = ("fromhandle", "fromint", "f2py")
+AnyComm = TypeVar("AnyComm", bound=MPI.Comm)
+
+
+class Comm(PointToPoint, Probes, Pickled, Predefined, MPI.Comm, metaclass=Replacing):
+    __slots__ = ()
+
+    def Free(self) -> None:
+        exchange.flush(self)
+        super().Free()
+
+    def Disconnect(self) -> None:
+        exchange.flush(self)
+        super().Disconnect()
+
+
+class Intracomm(Comm, MPI.Intracomm):
+    __slots__ = ()
+
+
+class Topocomm(Intracomm, MPI.Topocomm):
+    __slots__ = ()
+
+
+class Cartcomm(Topocomm, MPI.Cartcomm):
+    __slots__ = ()
+
+
+class Graphcomm(Topocomm, MPI.Graphcomm):
+    __slots__ = ()
+
+
+class Distgraphcomm(Topocomm, MPI.Distgraphcomm):
+    __slots__ = ()
+
+
+class Intercomm(Comm, MPI.Intercomm):
+    __slots__ = ()
+
+
+class Datatype(Predefined, MPI.Datatype, metaclass=Replacing):
+    __slots__ = ()
+
+
+class Op(Predefined, MPI.Op, metaclass=Replacing):
+    __slots__ = ()
+
+    Reduce_local = collectives.Reduce_local
+
+
+class Win(Predefined, MPI.Win, metaclass=Replacing):
+    __slots__ = ()
+
+
+class File(Predefined, MPI.File, metaclass=Replacing):
+    __slots__ = ()
+
+
+class Session(Predefined, MPI.Session, metaclass=Replacing):
+    __slots__ = ()
+
+
+collectives.add_collectives(
+    Comm, MPI.Comm, "Bcast", "Gather", "Gatherv", "Scatter", "Scatterv", "Allgather", "Allgatherv"
+)
+collectives.add_collectives(Comm, MPI.Comm, "Alltoall", "Alltoallv", "Alltoallw")
+collectives.add_collectives(Comm, MPI.Comm, "Reduce", "Allreduce", "Reduce_scatter", "Reduce_scatter_block")
+collectives.add_collectives(Intracomm, MPI.Intracomm, "Scan", "Exscan")
+collectives.add_collectives(Topocomm, MPI.Topocomm, "Neighbor_allgather", "Neighbor_allgatherv")
+collectives.add_collectives(Topocomm, MPI.Topocomm, "Neighbor_alltoall", "Neighbor_alltoallv", "Neighbor_alltoallw")
+Comm.Bcast = collectives.Bcast  # type: ignore[method-assign]
+
+adopt_results(
+    Comm, "Idup", "Idup_with_info", "Create", "Split", "Split_type", "Shrink", "Ishrink", "Get_parent", "Join"
+)
+adopt_results(Comm, "Ibarrier", "Barrier_init", "Iflush_buffer")
+adopt_results(Intracomm, "Create_group", "Create_from_group", "Create_cart", "Create_graph", "Create_dist_graph")
+adopt_results(
+    Intracomm, "Create_dist_graph_adjacent", "Create_intercomm", "Spawn", "Spawn_multiple", "Accept", "Connect"
+)
+adopt_results(Cartcomm, "Sub")
+adopt_results(Intercomm, "Create_from_groups", "Merge")
+adopt_results(Datatype, "fromcode")
+for cls in (Comm, Datatype, Op, Win, File, Session):
+    adopt_results(cls, *FROM_HANDLES)
+
+guard_methods(Comm, MPI.Comm, "Psend_init", "Precv_init", "Attach_buffer", "Iagree")
+for cls, plain in ((Datatype, MPI.Datatype), (Win, MPI.Win), (File, MPI.File), (Session, MPI.Session)):
+    guard_methods(cls, plain)
+
+
+def wrap(comm: AnyComm) -> AnyComm:
+    """The same communicator, taking device arrays. Its requests may be given to plain mpi4py."""
+    if not isinstance(comm, MPI.Comm):
+        raise TypeError(f"expected an mpi4py communicator, got {type(comm).__name__}")
+    if comm:
+        exchange.flush(comm)
+        exchange.channel(comm).has_twin = True
+    kind: Any = next(each for each in type(comm).__mro__ if each.__module__ == "mpi4py.MPI")
+    return adopt(kind(comm))

@@ -1,0 +1,137 @@
+"""The communicator's collectives: what each one reads and writes, and the methods made from that."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from mpi4py import MPI
+
+from gpumpi._api.broadcast import broadcast
+from gpumpi._api.exchange import exchange
+from gpumpi._api.guards import refusal
+from gpumpi._api.kinship import adopt
+from gpumpi._api.mirror import Form
+from gpumpi._api.staging import Staging, Use
+from gpumpi._buffers.spec import specs
+
+
+class Roles:
+    """This rank's part in one call."""
+
+    def __init__(self, comm: Any, arguments: dict[str, Any], form: Form) -> None:
+        self.comm, self.form = comm, form
+        inter, root = comm.Is_inter(), arguments.get("root", 0)
+        self.peers: int = MPI.Intercomm(comm).remote_size if inter else comm.size
+        self.is_root: bool = root == (MPI.ROOT if inter else comm.rank)
+        self.is_member: bool = not inter or root not in (MPI.ROOT, MPI.PROC_NULL)
+        self.in_place = any(
+            arguments.get(name, 0) is each for name in ("sendbuf", "recvbuf") for each in (MPI.IN_PLACE, None)
+        )
+
+    def sends(self, blocks: int = 1, form: Form = "") -> list[Use]:
+        return [Use("sendbuf", blocks, form, reads=True)]
+
+    def receives(self, blocks: int = 1, form: Form = "", keeps: bool = False) -> list[Use]:
+        return [Use("recvbuf", blocks, form, reads=keeps or self.in_place, writes=True)]
+
+    def bcast(self) -> list[Use]:
+        return [Use("buf", reads=self.is_root, writes=not self.is_root)] * (self.is_root or self.is_member)
+
+    def gather(self) -> list[Use]:
+        return self.sends() * self.is_member + self.receives(self.peers, self.form) * self.is_root
+
+    def scatter(self) -> list[Use]:
+        return self.sends(self.peers, self.form) * self.is_root + self.receives() * self.is_member
+
+    def allgather(self) -> list[Use]:
+        return self.sends() + self.receives(self.peers, self.form)
+
+    def alltoall(self) -> list[Use]:
+        return self.sends(self.peers, self.form) + self.receives(self.peers, self.form)
+
+    def reduce(self) -> list[Use]:
+        return self.sends() * self.is_member + self.receives() * self.is_root
+
+    def allreduce(self) -> list[Use]:
+        return self.sends() + self.receives()
+
+    scan = reduce_scatter = allreduce
+
+    def exscan(self) -> list[Use]:
+        return self.sends() + self.receives(keeps=self.comm.rank == 0)
+
+    def reduce_scatter_block(self) -> list[Use]:
+        return self.sends(self.comm.size) + self.receives(self.comm.size if self.in_place else 1)
+
+    def neighbor_allgather(self) -> list[Use]:
+        return self.sends() + self.receives(self.comm.indegree, self.form, keeps=True)
+
+    def neighbor_alltoall(self) -> list[Use]:
+        return self.sends(self.comm.outdegree, self.form) + self.receives(self.comm.indegree, self.form, keeps=True)
+
+
+def staging_for(comm: Any, name: str, arguments: dict[str, Any], reduces: bool, stream: object) -> Staging:
+    form: Form = "v" if name.endswith("v") else "w" if name.endswith("w") else ""
+    uses = getattr(Roles(comm, arguments, form), name.lower().removesuffix(form))()
+    given = [use for use in uses if arguments[use.name] is not None and arguments[use.name] is not MPI.IN_PLACE]
+    # mpi4py reads a broadcast's buffer even on a rank that takes no part.
+    for ignored in {"buf"} & arguments.keys() - {use.name for use in uses}:
+        arguments[ignored] = None
+    return Staging(given, arguments, reduces, stream)
+
+
+def collective(owner: type, name: str, variant: str) -> Callable[..., Any]:
+    """`name` is the blocking form's; `variant` is the method's own."""
+    plain = getattr(owner, variant)
+    parameters = list(inspect.signature(plain).parameters)[1:]
+    buffers = [each for each in parameters if each.endswith("buf")]
+    reduces = "op" in parameters
+
+    @functools.wraps(plain)
+    def method(self: Any, *positional: Any, stream: Any = None, **keywords: Any) -> Any:
+        given = (
+            positional[: len(buffers)]
+            if len(positional) >= len(buffers)
+            else [*positional, *map(keywords.get, buffers)]
+        )
+        if all(map(specs.is_plain_host, given)):
+            return adopt(plain(self, *positional, **keywords))
+        arguments = inspect.signature(plain).bind(self, *positional, **keywords).arguments if keywords else None
+        arguments = arguments or dict(zip(parameters, positional, strict=False))
+        arguments.pop("self", None)
+        if len(positional) > len(parameters) or not arguments.keys() >= set(buffers):
+            raise TypeError(f"{variant}() takes the arguments {', '.join(parameters)}")
+        channel = exchange.channel(self)
+        staging, call = staging_for(self, name, arguments, reduces, stream), functools.partial(plain, self)
+        if not staging.mirrors:
+            return adopt(call(**arguments))
+        if variant == name:
+            return staging.run(call, may_hand_over=not reduces)
+        if variant.endswith("_init"):
+            raise refusal(variant)
+        exchange.refuse_if_unattended(channel)
+        return staging.start(call)
+
+    return method
+
+
+def add_collectives(cls: type, owner: type, *names: str) -> None:
+    for name in names:
+        for variant in (name, f"I{name.lower()}", f"{name}_init"):
+            setattr(cls, variant, collective(owner, name, variant))
+
+
+staged_bcast = collective(MPI.Comm, "Bcast", "Bcast")
+
+
+def Bcast(self: Any, buf: Any, root: int = 0, *, stream: Any = None) -> None:
+    if not broadcast(self, buf, root, stream):
+        staged_bcast(self, buf, root, stream=stream)
+
+
+def Reduce_local(self: MPI.Op, inbuf: Any, inoutbuf: Any) -> None:
+    exchange.channel(MPI.COMM_SELF)
+    uses = [Use("inbuf", reads=True), Use("inoutbuf", reads=True, writes=True)]
+    staging = Staging(uses, {"inbuf": inbuf, "inoutbuf": inoutbuf}, True, None)
+    staging.run(functools.partial(MPI.Op.Reduce_local, self), may_hand_over=False)

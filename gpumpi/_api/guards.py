@@ -1,0 +1,59 @@
+"""Keeps device pointers from the calls that gpumpi does not stage: a library without CUDA support would crash."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from mpi4py import MPI
+
+from gpumpi._api.kinship import adopt
+from gpumpi._buffers.spec import specs
+from gpumpi._engine.posting import poster
+from gpumpi._engine.progress import progress
+
+BUFFER_PARAMETERS = {"buf", "inbuf", "outbuf", "memory", "origin", "result", "compare", "flag"}
+
+
+def refusal(call: str) -> BufferError:
+    return BufferError(
+        f"{call} does not take device arrays or strided views in gpumpi: pass a contiguous host array, such as one "
+        "from gpumpi.empty_pinned, or make this call through plain mpi4py on a CUDA-aware MPI library"
+    )
+
+
+def host_only(spec: Any, call: str) -> Any:
+    if isinstance(spec, int) or specs.is_plain_host(spec):
+        return spec
+    listed = isinstance(spec, list | tuple)
+    if listed and spec and spec[0] is not MPI.BOTTOM:
+        buffer = specs.describe_array(spec[0], True, False, None)
+    else:
+        buffer = specs.describe(spec, False, None)
+    if buffer.gpu is not None and not buffer.managed:
+        raise refusal(call)
+    with progress:  # the host can use managed memory, once the kernels are done with it
+        poster.await_stream(buffer)
+    return spec
+
+
+def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
+    names = list(inspect.signature(function).parameters)
+
+    @functools.wraps(function)
+    def wrapper(*positional: Any, **keywords: Any) -> Any:
+        for name, value in (*zip(names, positional, strict=False), *keywords.items()):
+            if name in BUFFER_PARAMETERS:
+                host_only(value, function.__name__)
+        return adopt(function(*positional, **keywords))
+
+    return wrapper
+
+
+def guard_methods(cls: type, plain: type, *names: str) -> None:
+    """Without names: every method of `plain` that takes a buffer."""
+    for name in names or [each for each in vars(plain) if each[0].isupper()]:
+        method = vars(plain)[name]
+        function = method.__func__ if isinstance(method, classmethod) else method
+        if BUFFER_PARAMETERS & inspect.signature(function).parameters.keys() and name != "Set_atomicity":
+            setattr(cls, name, guarded(function) if function is method else classmethod(guarded(function)))

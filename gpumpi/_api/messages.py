@@ -1,0 +1,139 @@
+"""Probes, and `MPI.Message`."""
+
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+from mpi4py import MPI
+from mpi4py.MPI import ANY_SOURCE, ANY_TAG
+
+from gpumpi._api.exchange import exchange
+from gpumpi._api.kinship import Mixin, Predefined, Replacing, adopt, adopt_results
+from gpumpi._api.requests import Request
+from gpumpi._engine import probes
+from gpumpi._engine.channel import Held
+from gpumpi._engine.progress import progress
+from gpumpi._library.calls import mpi
+
+Status = MPI.Status | None
+T = TypeVar("T")
+
+
+def attempt(probe: Callable[..., T], comm: Any, wait: bool, *arguments: Any) -> T:
+    channel = exchange.channel(comm)
+    with progress:
+        progress.poll()
+        while not (found := probe(channel, *arguments)) and wait:
+            progress.step()
+        return found
+
+
+def unpickle(held: Held, status: Status) -> Any:
+    data = bytearray(held.size)
+    exchange.conclude(exchange.receive_held(held, data, None, None), status)
+    return MPI.pickle.loads(data) if data else None
+
+
+def unpickle_into_request(held: Held) -> Request:
+    """It has been matched, so receiving it waits for no other call of the sender."""
+    received = MPI.Status()
+    value = unpickle(held, received)
+    request = MPI.Grequest.Start(lambda status: mpi.copy_status(mpi.status_of(status), mpi.status_of(received)))
+    request.complete(value)
+    return Request(request)
+
+
+class Message(Predefined, MPI.Message, metaclass=Replacing):
+    """One that gpumpi probed has a `Held` as its payload. If that has been received, its handle is a stand-in."""
+
+    __slots__ = ()
+
+    @classmethod
+    def _probe(cls, comm: MPI.Comm, source: int, tag: int, status: Status, wait: bool) -> Any:
+        if source == MPI.PROC_NULL:
+            return cls(MPI.Message.Probe(comm, source, tag, status))
+        held = attempt(probes.matched_probe, comm, wait, source, tag)
+        if held is None:
+            return None
+        held.report(status)
+        message = cls(held.message or MPI.MESSAGE_NO_PROC)
+        mpi.set_payload(message, held)
+        return message
+
+    @classmethod
+    def Probe(cls, comm: MPI.Comm, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status = None) -> Self:
+        return cls._probe(comm, source, tag, status, True)
+
+    @classmethod
+    def Iprobe(cls, comm: MPI.Comm, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status = None) -> Self | None:
+        return cls._probe(comm, source, tag, status, False)
+
+    probe, iprobe = Probe, Iprobe
+
+    def _held(self) -> Held | None:
+        payload = mpi.payload(self)
+        if isinstance(payload, Held):
+            return payload
+        if not self or self == MPI.MESSAGE_NO_PROC:
+            return None
+        held = Held()
+        held.message = self
+        return held
+
+    def _consume(self, result: T) -> T:
+        mpi.set_handle(self, mpi.handle(MPI.MESSAGE_NULL))
+        mpi.set_payload(self, None)
+        return result
+
+    def _plain(self, name: str, *arguments: Any) -> Any:
+        """mpi4py spares only its own `MESSAGE_NO_PROC` from being nulled."""
+        constant = self.constant_name()
+        return adopt(getattr(MPI.Message, name)(getattr(MPI, constant) if constant else self, *arguments))
+
+    def __eq__(self, other: object) -> bool:
+        if any(isinstance(each, MPI.Message) and isinstance(mpi.payload(each), Held) for each in (self, other)):
+            return isinstance(other, MPI.Message) and mpi.payload(self) is mpi.payload(other)
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def Recv(self, buf: Any, status: Status = None, *, stream: Any = None, host_copy: Any = None) -> None:
+        if (held := self._held()) is None:
+            return self._plain("Recv", buf, status)
+        exchange.conclude(self._consume(exchange.receive_held(held, buf, stream, host_copy)), status)
+
+    def Irecv(self, buf: Any, *, stream: Any = None, host_copy: Any = None) -> Request:
+        if (held := self._held()) is None:
+            return self._plain("Irecv", buf)
+        return exchange.request_for(self._consume(exchange.receive_held(held, buf, stream, host_copy)))
+
+    def recv(self, status: Status = None) -> Any:
+        held = mpi.payload(self)
+        return unpickle(self._consume(held), status) if isinstance(held, Held) else self._plain("recv", status)
+
+    def irecv(self) -> Request:
+        held = mpi.payload(self)
+        return unpickle_into_request(self._consume(held)) if isinstance(held, Held) else self._plain("irecv")
+
+
+adopt_results(Message, "fromhandle", "fromint", "f2py")
+
+
+class Probes(Mixin):
+    __slots__ = ()
+
+    def Probe(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status = None) -> Any:
+        return attempt(probes.probe, self, True, source, tag, status)
+
+    def Iprobe(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status = None) -> bool:
+        return attempt(probes.probe, self, False, source, tag, status)
+
+    def Mprobe(self: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status = None) -> Message:
+        return Message.Probe(self, source, tag, status)
+
+    def Improbe(self: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status = None) -> Message | None:
+        return Message.Iprobe(self, source, tag, status)
+
+    probe, iprobe, mprobe, improbe = Probe, Iprobe, Mprobe, Improbe

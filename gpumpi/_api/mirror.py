@@ -1,0 +1,163 @@
+"""A host stand-in for one buffer argument of a collective.
+
+It has the array's own offsets, so the counts, displacements and datatypes stay the user's, and other
+ranks may pass host arrays. Only the bytes that those name are copied: the rest of the array may be
+in use by a kernel or by another collective.
+"""
+
+import itertools
+import operator
+from typing import Any, Literal
+
+from mpi4py import MPI
+
+from gpumpi._buffers.buffer import Buffer
+from gpumpi._buffers.datatypes import TypePlan, type_plans
+from gpumpi._buffers.spec import specs
+from gpumpi._engine.posting import poster
+from gpumpi._memory.pool import Slot
+from gpumpi._memory.pools import pools
+from gpumpi._protocols.operation import Operation
+
+# Equal blocks; counts and displacements; those and a datatype for each block.
+Form = Literal["", "v", "w"]
+Block = tuple[int, int, TypePlan]  # byte offset, count, datatype
+
+
+def element_type(buffer: Buffer, reduces: bool) -> MPI.Datatype:
+    specs.read_element(buffer)
+    datatype = MPI.BFLOAT16_T if buffer.typecode == "bf2" else MPI._typedict.get(buffer.typecode or "")
+    if datatype:
+        return datatype
+    if reduces or f"u{buffer.itemsize}" not in MPI._typedict:
+        raise TypeError(f"this MPI library has no datatype for elements of the type {buffer.typecode!r}: name one")
+    return MPI._typedict[f"u{buffer.itemsize}"]
+
+
+def integers(values: Any, length: int) -> list[int]:
+    result = [operator.index(each) for each in values]
+    if len(result) != length:
+        raise ValueError(f"expecting {length} items, got {len(result)}")
+    return result
+
+
+def merged(blocks: list[Block]) -> list[Block]:
+    result: list[Block] = []
+    for offset, count, plan in blocks:
+        if result and result[-1][2] is plan and result[-1][0] + result[-1][1] * plan.extent == offset and count > 0:
+            result[-1] = (result[-1][0], result[-1][1] + count, plan)
+        elif count:
+            result.append((offset, count, plan))
+    return result
+
+
+class Mirror:
+    def __init__(self, spec: Any, form: Form, blocks: int, writable: bool, reduces: bool, stream: object) -> None:
+        spec = spec if isinstance(spec, list | tuple) else (spec, None)
+        array, counts, displacements, datatype = self.split(spec, form)
+        absolute = array is None or array is MPI.BOTTOM
+        if absolute:
+            self.whole = specs.describe([None, MPI.BYTE], writable, stream)
+        else:
+            self.whole = specs.describe_array(array, datatype is not None, writable, stream)
+        self.datatype = element_type(self.whole, reduces) if datatype is None and not absolute else datatype
+        self.counts, self.displacements, self.form = counts, displacements, form
+        self.parts = [
+            (
+                offset,
+                plan.lowest(count),
+                plan.highest(count),
+                specs.describe_part(self.whole, offset, count, plan, absolute),
+            )
+            for offset, count, plan in merged(self.blocks(blocks))
+            if plan.size
+        ]
+        self.on_gpu = any(part.gpu is not None for *_, part in self.parts)
+        self.slots: list[Slot] = []
+        self.packed: list[tuple[Buffer, Slot]] = []
+        self.base = self.whole.address
+
+    @staticmethod
+    def split(spec: Any, form: Form) -> tuple[Any, Any, Any, Any]:
+        if form == "w" and len(spec) == 2:
+            return spec[0], None, None, spec[1]
+        return specs.split(spec, (tuple,) if form == "v" else (tuple, list))
+
+    def blocks(self, number: int) -> list[Block]:
+        counts, displacements = self.counts, self.displacements
+        if self.form == "w":
+            if counts is None and displacements is None:
+                counts, displacements = [1] * number, [0] * number
+            plans = [type_plans.get(each) if count else None for each, count in zip(self.datatype, counts, strict=True)]
+            triples = zip(integers(displacements, number), integers(counts, number), plans, strict=True)
+            return [(offset, count, plan) for offset, count, plan in triples if plan is not None]
+        plan = type_plans.get(self.datatype)
+        available = self.whole.nbytes // plan.extent if plan.extent > 0 else 0
+        if self.form == "":
+            first = operator.index(displacements or 0)
+            return [
+                (
+                    first * plan.extent,
+                    max(available - first, 0) if counts is None else operator.index(counts) * number,
+                    plan,
+                )
+            ]
+        if counts is None:
+            counts = [available // number + (available % number > index) for index in range(number)]
+        counts = integers(counts if hasattr(counts, "__len__") else [counts] * number, number)
+        if displacements is None:
+            displacements = list(itertools.accumulate(counts, initial=0))[:-1]
+        elif not hasattr(displacements, "__len__"):
+            displacements = [displacements * index for index in range(number)]
+        return [
+            (first * plan.extent, count, plan)
+            for first, count in zip(integers(displacements, number), counts, strict=True)
+        ]
+
+    @property
+    def needs_staging(self) -> bool:
+        return self.on_gpu or not self.whole.contiguous
+
+    @property
+    def is_dense(self) -> bool:
+        return all(part.contiguous and not part.managed for *_, part in self.parts) and self.whole.contiguous
+
+    def await_stream(self) -> None:
+        for part in {part.gpu: part for *_, part in self.parts}.values():
+            poster.await_stream(part)
+
+    def allocate(self) -> None:
+        low = min((offset + low for offset, low, _, _ in self.parts), default=0) // 64 * 64
+        high = max((offset + high for offset, _, high, _ in self.parts), default=0)
+        self.slots.append(pools.bounce(high - low, next((part.gpu for *_, part in self.parts), None)))
+        self.base = self.slots[0].address - low
+
+    def spec(self) -> list[Any]:
+        """For mpi4py: the stand-in if one was allocated, or else the array's own memory."""
+        memory = MPI.buffer.fromaddress(self.base, self.whole.nbytes) if self.base else MPI.BOTTOM
+        return [memory, self.counts, self.displacements, self.datatype]
+
+    def start_copies(self, gather: bool) -> list[Operation]:
+        """A datatype with gaps crosses PCIe packed, and the CPU spreads it out."""
+        copies = []
+        for offset, low, _, part in self.parts:
+            slot, address = self.slots[0], self.base + offset + low
+            if self.whole.contiguous and not part.contiguous:
+                self.slots.append(slot := pools.bounce(part.nbytes, part.gpu))
+                twin, address = Buffer(), slot.address
+                twin.set_like(part, self.base - self.whole.address)
+                twin.place_runs()
+                if gather:
+                    self.packed.append((twin, slot))
+                else:
+                    twin.move_on_host(0, twin.nbytes, address, True)
+            copies.append(poster.copy(part, 0, part.nbytes, slot.region, address, gather))
+        return copies
+
+    def finish_gathering(self) -> None:
+        for twin, slot in self.packed:
+            twin.move_on_host(0, twin.nbytes, slot.address, False)
+
+    def release(self) -> None:
+        while self.slots:
+            self.slots.pop().release()

@@ -1,0 +1,185 @@
+# cython: language_level=3
+"""`MPI.Request` and its kin."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mpi4py import MPI
+
+from gpumpi._api.completion import BUFFER, PEEK, PICKLE, Completion, Persistent, Style, completion
+from gpumpi._api.kinship import Predefined, Replacing, adopt_results
+from gpumpi._engine.progress import Progress, progress
+from gpumpi._library.calls import Mpi, mpi
+from gpumpi._protocols.operation import Operation
+
+_completion: Completion = completion
+_progress: Progress = progress
+_mpi: Mpi = mpi
+_BUFFER: Style = BUFFER
+_PICKLE: Style = PICKLE
+_PEEK: Style = PEEK
+
+Requests = Sequence[MPI.Request]
+Statuses = list[MPI.Status] | None
+
+
+def _wait_any(requests: Requests, status: object, style: Style) -> tuple[Any, ...]:
+    while not (result := _completion.test_any(requests, status, style))[1]:
+        pass
+    return result
+
+
+def _wait_some(requests: Requests, statuses: object, style: Style) -> tuple[Any, Any]:
+    while (result := _completion.test_some(requests, statuses, style))[0] == []:
+        pass
+    return result
+
+
+def _cancel(request: MPI.Request) -> None:
+    if not _completion.is_ours(request):
+        MPI.Request.Cancel(request)
+        return
+    operation: Operation | None = _completion.operation_of(request)
+    if operation is not None:
+        with _progress:
+            operation.cancel()
+
+
+def _start_all(requests: Sequence[MPI.Prequest]) -> None:
+    persistent: Persistent
+    same_call = False
+    _progress.enter()
+    try:
+        for request in requests:
+            if not _completion.is_ours(request):
+                MPI.Prequest.Start(request)
+                continue
+            persistent = _mpi.payload(request)  # type: ignore[assignment]
+            if persistent.active is not None:
+                raise MPI.Exception(MPI.ERR_REQUEST)
+            persistent.start(same_call)
+            same_call = True
+        if len(requests) > 1:  # a batch by the user's own word
+            _progress.poll()
+    finally:
+        _progress.leave()
+
+
+class Request(Predefined, MPI.Request, metaclass=Replacing):
+    __slots__ = ()
+
+    def Wait(self, status: MPI.Status | None = None) -> Any:
+        return _completion.wait(self, status, _BUFFER)
+
+    def wait(self, status: MPI.Status | None = None) -> Any:
+        return _completion.wait(self, status, _PICKLE)
+
+    def Test(self, status: MPI.Status | None = None) -> Any:
+        return _completion.test(self, status, _BUFFER)
+
+    def test(self, status: MPI.Status | None = None) -> Any:
+        return _completion.test(self, status, _PICKLE)
+
+    def Get_status(self, status: MPI.Status | None = None) -> Any:
+        return _completion.test(self, status, _PEEK)
+
+    get_status = Get_status
+
+    @classmethod
+    def Waitall(cls, requests: Requests, statuses: Statuses = None) -> Any:
+        return _completion.wait_all(requests, statuses, _BUFFER)
+
+    @classmethod
+    def waitall(cls, requests: Requests, statuses: Statuses = None) -> Any:
+        return _completion.wait_all(requests, statuses, _PICKLE)
+
+    @classmethod
+    def Testall(cls, requests: Requests, statuses: Statuses = None) -> Any:
+        return _completion.test_all(requests, statuses, _BUFFER)
+
+    @classmethod
+    def testall(cls, requests: Requests, statuses: Statuses = None) -> Any:
+        return _completion.test_all(requests, statuses, _PICKLE)
+
+    @classmethod
+    def Get_status_all(cls, requests: Requests, statuses: Statuses = None) -> Any:
+        return _completion.test_all(requests, statuses, _PEEK)
+
+    get_status_all = Get_status_all
+
+    @classmethod
+    def Waitany(cls, requests: Requests, status: MPI.Status | None = None) -> Any:
+        return _wait_any(requests, status, _BUFFER)[0]
+
+    @classmethod
+    def waitany(cls, requests: Requests, status: MPI.Status | None = None) -> Any:
+        return _wait_any(requests, status, _PICKLE)[::2]
+
+    @classmethod
+    def Testany(cls, requests: Requests, status: MPI.Status | None = None) -> Any:
+        return _completion.test_any(requests, status, _BUFFER)
+
+    @classmethod
+    def testany(cls, requests: Requests, status: MPI.Status | None = None) -> Any:
+        return _completion.test_any(requests, status, _PICKLE)
+
+    @classmethod
+    def Get_status_any(cls, requests: Requests, status: MPI.Status | None = None) -> Any:
+        return _completion.test_any(requests, status, _PEEK)
+
+    get_status_any = Get_status_any
+
+    @classmethod
+    def Waitsome(cls, requests: Requests, statuses: Statuses = None) -> Any:
+        return _wait_some(requests, statuses, _BUFFER)[0]
+
+    @classmethod
+    def waitsome(cls, requests: Requests, statuses: Statuses = None) -> Any:
+        return _wait_some(requests, statuses, _PICKLE)
+
+    @classmethod
+    def Testsome(cls, requests: Requests, statuses: Statuses = None) -> Any:
+        return _completion.test_some(requests, statuses, _BUFFER)[0]
+
+    @classmethod
+    def testsome(cls, requests: Requests, statuses: Statuses = None) -> Any:
+        return _completion.test_some(requests, statuses, _PICKLE)
+
+    @classmethod
+    def Get_status_some(cls, requests: Requests, statuses: Statuses = None) -> Any:
+        return _completion.test_some(requests, statuses, _PEEK)[0]
+
+    get_status_some = Get_status_some
+
+    def Cancel(self) -> None:
+        _cancel(self)
+
+    cancel = Cancel
+
+    def Free(self) -> None:
+        if _completion.is_ours(self):
+            _completion.free(self)
+        else:
+            MPI.Request.Free(self)
+
+
+class Prequest(Request, MPI.Prequest):
+    __slots__ = ()
+
+    def Start(self) -> None:
+        _start_all((self,))
+
+    @classmethod
+    def Startall(cls, requests: Sequence[MPI.Prequest]) -> None:
+        _start_all(requests)
+
+
+class Grequest(Request, MPI.Grequest):
+    __slots__ = ()
+
+    @classmethod
+    def Start(cls, *arguments: Any, **keywords: Any) -> Any:
+        return cls(MPI.Grequest.Start(*arguments, **keywords))
+
+
+adopt_results(Request, "fromhandle", "fromint", "f2py")

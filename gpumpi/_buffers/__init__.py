@@ -1,0 +1,1 @@
+"""From any array or buffer spec to one descriptor."""

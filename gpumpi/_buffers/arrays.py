@@ -1,0 +1,200 @@
+# cython: language_level=3
+"""How each kind of array tells its memory, its element type and its library's current stream."""
+
+import sys
+from typing import Any
+
+import cython
+import numpy as np
+from cython.cimports.gpumpi._buffers import c_views
+from mpi4py import MPI
+
+from gpumpi._buffers import interchange
+from gpumpi._buffers.buffer import Buffer
+from gpumpi._device.gpu import Gpus, gpus
+
+_gpus: Gpus = gpus
+_ndarray: object = np.ndarray
+
+
+class Library:
+    per_array_stream: bool  # or else all its arrays on a GPU share the current one
+
+    def read(self, buffer: Buffer, array: Any, typed: bool) -> None:
+        """Sets the layout. `typed` says that the caller gave a datatype, so the array's own does not matter."""
+        raise NotImplementedError
+
+    def locate(self, buffer: Buffer, array: Any) -> None:
+        _gpus.locate(buffer.address, buffer)
+
+    def locate_like(self, buffer: Buffer, array: Any) -> None:
+        """As `locate`, for the next of many arrays. `buffer` still holds the place of the one before."""
+        self.locate(buffer, array)
+
+    def read_element(self, buffer: Buffer, array: Any) -> None:
+        """Sets `itemsize` and `typecode`, unless `read` did."""
+
+    def stream(self, buffer: Buffer, array: Any, again: bool) -> int:
+        """`again`: time has passed since `read`."""
+        return 0
+
+
+class BufferProtocol(Library):
+    """Host arrays, and device addresses dressed as such."""
+
+    def read(self, buffer: Buffer, array: Any, typed: bool) -> None:
+        view = cython.address(buffer.view)
+        c_views.get_view(array, view, c_views.PyBUF_STRIDES | (0 if typed else c_views.PyBUF_FORMAT))
+        if view.readonly:
+            buffer.refusal = "it is read-only"
+        # Nearly every format is one letter of a number; only the others need a look.
+        if not typed and view.format and (view.format[1] or view.format[0] == 79):
+            self._check_format(view.format.decode())
+        address = cython.cast(cython.longlong, view.buf)
+        if c_views.is_contiguous(view, 65):  # "A": in either order
+            buffer.set_contiguous(address, view.len)
+        else:
+            strided = array if isinstance(array, np.ndarray) else memoryview(array)
+            buffer.set_view(address, strided.shape or (), strided.strides or (), view.itemsize)
+
+    def _check_format(self, text: str) -> None:
+        if text[0] in ">!":
+            raise BufferError(f"format string {text!r} with non-native byte order")
+        if text.lstrip("@<") not in MPI._typedict:
+            raise KeyError(f"cannot map {text!r} to MPI datatype")
+
+    def locate(self, buffer: Buffer, array: Any) -> None:
+        # Asking the driver takes a quarter of a small host message's time.
+        if (type(array) is _ndarray and array.flags.owndata) or type(array) is bytes or type(array) is bytearray:
+            buffer.gpu = None
+            buffer.pinned = buffer.managed = False
+        else:
+            _gpus.locate(buffer.address, buffer)
+
+    def read_element(self, buffer: Buffer, array: Any) -> None:
+        buffer.itemsize = buffer.view.itemsize
+        buffer.typecode = buffer.view.format.decode().lstrip("@<") if buffer.view.format else "B"
+
+
+class CuPy(Library):
+    current_stream: Any
+
+    def __init__(self) -> None:
+        self.current_stream = sys.modules["cupy"].cuda.get_current_stream
+
+    def read(self, buffer: Buffer, array: Any, typed: bool) -> None:
+        if array._c_contiguous:
+            buffer.set_contiguous(array.data.ptr, array.nbytes)
+        else:
+            buffer.set_view(array.data.ptr, array.shape, array.strides, array.itemsize)
+
+    def locate(self, buffer: Buffer, array: Any) -> None:
+        _gpus.locate(buffer.address, buffer)
+        if buffer.gpu is None:  # host memory that kernels use: it travels as a host array, once they are done
+            self.current_stream().synchronize()
+
+    def locate_like(self, buffer: Buffer, array: Any) -> None:
+        if buffer.gpu is None or array.data.device_id != buffer.gpu.ordinal:
+            self.locate(buffer, array)
+
+    def read_element(self, buffer: Buffer, array: Any) -> None:
+        buffer.itemsize = array.itemsize
+        buffer.typecode = "bf2" if array.dtype.name == "bfloat16" else array.dtype.str[1:]
+
+    def stream(self, buffer: Buffer, array: Any, again: bool) -> int:
+        assert buffer.gpu is not None
+        return self.current_stream(buffer.gpu.ordinal).ptr
+
+
+class Torch(Library):
+    """Reads the tensor itself, since neither interchange protocol exports one that requires gradients."""
+
+    torch: Any
+    current_stream: Any
+
+    def __init__(self) -> None:
+        self.torch = sys.modules["torch"]
+        self.current_stream = getattr(self.torch._C, "_cuda_getCurrentRawStream", None)  # absent from CPU builds
+
+    def read(self, buffer: Buffer, array: Any, typed: bool) -> None:
+        if array.is_conj() or array.is_neg():
+            raise BufferError("the tensor's memory does not hold its values: call resolve_conj() or resolve_neg()")
+        if array.is_contiguous():
+            buffer.set_contiguous(array.data_ptr(), array.nbytes)
+        else:
+            itemsize = array.element_size()
+            strides = tuple([stride * itemsize for stride in array.stride()])
+            buffer.set_view(array.data_ptr(), tuple(array.shape), strides, itemsize)
+        if buffer.nbytes and not buffer.address:
+            raise BufferError(f"a tensor on the device {array.device} has no memory to send or receive")
+
+    def read_element(self, buffer: Buffer, array: Any) -> None:
+        name = str(array.dtype).removeprefix("torch.")
+        buffer.itemsize = array.element_size()
+        if name in np.sctypeDict and name != "bfloat16":
+            buffer.typecode = np.dtype(name).str[1:]
+        else:
+            buffer.typecode = "bf2" if name == "bfloat16" else f"V{buffer.itemsize}"
+
+    def stream(self, buffer: Buffer, array: Any, again: bool) -> int:
+        assert buffer.gpu is not None
+        return self.current_stream(buffer.gpu.ordinal) if array.is_cuda else 0
+
+
+class Interchange(Library):
+    """Anything else: DLPack if it has that, else the CUDA Array Interface."""
+
+    immutable: bool
+
+    def __init__(self, immutable: bool) -> None:
+        self.immutable, self.per_array_stream = immutable, True
+
+    def _export(self, array: Any) -> interchange.Export:
+        if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
+            return interchange.read_dlpack(array)
+        if hasattr(array, "__cuda_array_interface__"):
+            return interchange.read_cuda_array_interface(array)
+        raise TypeError(f"message: expecting a buffer, a GPU array or a list/tuple, got {type(array).__name__}")
+
+    def read(self, buffer: Buffer, array: Any, typed: bool) -> None:
+        export = buffer.export = self._export(array)
+        if export.strides is None:
+            buffer.set_contiguous(export.address, export.nbytes)
+        else:
+            buffer.set_view(export.address, export.shape, export.strides, export.itemsize)
+        buffer.itemsize, buffer.typecode, buffer.stream = export.itemsize, export.typecode, export.stream
+        if self.immutable or export.readonly:
+            buffer.refusal = "JAX arrays are immutable" if self.immutable else "it is read-only"
+
+    def stream(self, buffer: Buffer, array: Any, again: bool) -> int:
+        return self._export(array).stream if again else buffer.stream
+
+
+class Libraries:
+    by_type: dict[type, Library]
+    buffer_protocol: Library
+
+    def __init__(self) -> None:
+        self.by_type = {}
+        self.buffer_protocol = BufferProtocol()
+
+    def of(self, array: object) -> Library:
+        library: Library | None = self.by_type.get(type(array))
+        if library is None:
+            library = self.by_type[type(array)] = self._recognise(array)
+        return library
+
+    def _recognise(self, array: object) -> Library:
+        if self._is_a(array, "cupy", "ndarray"):
+            return CuPy()
+        if self._is_a(array, "torch", "Tensor"):
+            return Torch()
+        if self._is_a(array, "jax", "Array"):
+            return Interchange(True)
+        return self.buffer_protocol if c_views.has_view(array) else Interchange(False)
+
+    def _is_a(self, array: object, module: str, name: str) -> bool:
+        return isinstance(array, getattr(sys.modules.get(module), name, ()))
+
+
+libraries = Libraries()

@@ -1,0 +1,91 @@
+# cython: language_level=3
+"""A datatype's layout, decoded once and kept until the datatype is freed."""
+
+from mpi4py import MPI
+
+from gpumpi._buffers.buffer import Buffer
+from gpumpi._buffers.typemap import TypeMap, decode, fold
+from gpumpi._library.calls import Mpi, mpi
+
+MAX_AXES = 4
+_mpi: Mpi = mpi
+
+
+class TypePlan:
+    size: int
+    extent: int
+    low: int  # one item's bytes lie from here
+    high: int  # to here
+    dense: bool  # items follow each other without a gap
+    typemap: TypeMap
+    one: Buffer
+    one_of_many: Buffer | None  # with an axis to spare for the count
+
+    def __init__(self, datatype: MPI.Datatype) -> None:
+        self.size, self.extent = datatype.size, datatype.extent
+        self.low, self.high = datatype.true_lb, datatype.true_ub
+        self.typemap = decode(datatype)
+        self.one = self._item(MAX_AXES)
+        self.dense = self.one.contiguous and not self.one.address and self.size == self.extent
+
+    def _item(self, axes: int) -> Buffer:
+        item: Buffer = Buffer()
+        item.set_map(0, fold(self.typemap, axes))
+        return item
+
+    def lay_over(self, buffer: Buffer, address: int, count: int) -> None:
+        if not count or not self.size:
+            buffer.set_contiguous(address, 0)
+            return
+        buffer.set_like(self.one, address)
+        if not buffer.repeat(count, self.extent):
+            if self.one_of_many is None:
+                self.one_of_many = self._item(MAX_AXES - 1)
+            buffer.set_like(self.one_of_many, address)
+            buffer.repeat(count, self.extent)
+
+    def lowest(self, count: int) -> int:
+        return self.low + min(0, (count - 1) * self.extent)
+
+    def highest(self, count: int) -> int:
+        return self.high + max(0, (count - 1) * self.extent)
+
+
+class TypePlans:
+    by_handle: dict[int, TypePlan]
+    keyval: int | None
+
+    def __init__(self) -> None:
+        self.by_handle = {}
+
+    def get(self, datatype: object) -> TypePlan:
+        """For a datatype or a type code."""
+        if not isinstance(datatype, MPI.Datatype):
+            datatype = self.from_code(datatype)
+        plan: TypePlan | None = self.by_handle.get(_mpi.handle(datatype))
+        return self._decode(datatype) if plan is None else plan
+
+    def from_code(self, code: object) -> MPI.Datatype:
+        try:
+            return MPI._typedict[code]  # type: ignore[index]
+        except KeyError:
+            raise KeyError(f"cannot map {code!r} to MPI datatype") from None
+
+    def _decode(self, datatype: MPI.Datatype) -> TypePlan:
+        if not datatype:
+            raise ValueError("message: the datatype is null: it was freed, or this MPI library lacks it")
+        handle = _mpi.handle(datatype)
+        plan: TypePlan = TypePlan(datatype)
+        if not datatype.is_predefined:
+            # MPI reuses a freed datatype's handle, and tells of the freeing through an attribute.
+            if self.keyval is None:
+                self.keyval = MPI.Datatype.Create_keyval(delete_fn=self.forget)
+            datatype.Set_attr(self.keyval, handle)
+        self.by_handle[handle] = plan
+        return plan
+
+    def forget(self, datatype: object, keyval: int, handle: int) -> None:
+        self.by_handle.pop(handle, None)
+
+
+type_plans = TypePlans()

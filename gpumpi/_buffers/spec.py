@@ -1,0 +1,189 @@
+# cython: language_level=3
+"""From an mpi4py buffer spec to a `Buffer`. A spec that mpi4py rejects raises the same kind of error."""
+
+import operator
+from typing import Any
+
+from mpi4py import MPI
+
+from gpumpi._buffers.arrays import Libraries, Library, libraries
+from gpumpi._buffers.buffer import Buffer
+from gpumpi._buffers.datatypes import TypePlan, TypePlans, type_plans
+from gpumpi._buffers.interchange import stream_handle
+from gpumpi._device.gpu import Gpus, Place, gpus
+
+_libraries: Libraries = libraries
+_plans: TypePlans = type_plans
+_gpus: Gpus = gpus
+_BOTTOM: object = MPI.BOTTOM
+_IN_PLACE: object = MPI.IN_PLACE
+_DATATYPES: tuple[type, ...] = (MPI.Datatype, str)
+
+
+class Specs:
+    def describe(self, spec: Any, writable: bool, stream: object) -> Buffer:
+        if not isinstance(spec, (list, tuple)):
+            return self.describe_array(spec, False, writable, stream)
+        array, count, displacement, datatype = self.split(spec, (tuple, list))
+        return self.describe_items(array, count, displacement, datatype, writable, stream)
+
+    def split(self, spec: Any, pairs: tuple[type, ...]) -> tuple[Any, Any, Any, Any]:
+        """(array, count, displacement, datatype). A count of a type in `pairs` is (count, displacement)."""
+        if len(spec) == 4:
+            return tuple(spec)
+        if len(spec) == 3:
+            array, count, datatype = spec
+        elif len(spec) == 2:
+            array, count, datatype = (spec[0], None, spec[1]) if isinstance(spec[1], _DATATYPES) else (*spec, None)
+        else:
+            raise ValueError("message: expecting 2 to 4 items")
+        count, displacement = count if isinstance(count, pairs) else (count, None)
+        return array, count, displacement, datatype
+
+    def describe_array(self, array: object, typed: bool, writable: bool, stream: object) -> Buffer:
+        buffer: Buffer = Buffer.__new__(Buffer)
+        library: Library = _libraries.of(array)
+        buffer.array, buffer.library = array, library
+        library.read(buffer, array, typed)
+        if writable and buffer.refusal is not None:
+            raise BufferError(f"cannot receive into this buffer: {buffer.refusal}")
+        if buffer.nbytes or (typed and buffer.address):
+            library.locate(buffer, array)
+        if not buffer.contiguous and buffer.parts is None:
+            if writable and buffer.overlaps_itself():
+                raise ValueError("cannot receive into a view whose elements overlap")
+            buffer.place_runs()
+        if stream is not None:
+            buffer.stream = stream_handle(stream)
+        elif buffer.gpu is not None:
+            buffer.stream = library.stream(buffer, array, False)
+        return buffer
+
+    def renew_stream(self, buffer: Buffer) -> None:
+        """For a buffer that is used again: its library's current stream may be another by now."""
+        library: Library | None = buffer.library  # type: ignore[assignment]
+        if buffer.gpu is not None and library is not None:
+            buffer.stream = library.stream(buffer, buffer.array, True)
+
+    def read_element(self, buffer: Buffer) -> None:
+        library: Library = buffer.library  # type: ignore[assignment]
+        library.read_element(buffer, buffer.array)
+
+    def describe_items(
+        self, array: object, count: Any, displacement: Any, datatype: object, writable: bool, stream: object
+    ) -> Buffer:
+        buffer: Buffer
+        absolute: bool = array is None or array is _BOTTOM
+        plan: TypePlan | None = _plans.get(datatype) if absolute or datatype is not None else None
+        if absolute:
+            buffer = Buffer.__new__(Buffer)
+            buffer.contiguous, buffer.stream = True, 0 if stream is None else stream_handle(stream)
+        else:
+            buffer = self.describe_array(array, plan is not None, writable, stream)
+        if plan is None:
+            self.read_element(buffer)
+        extent: int = buffer.itemsize if plan is None else plan.extent
+        skip: int = 0 if displacement is None else self._skip(operator.index(displacement), extent, buffer.nbytes)
+        items: int = self._infer_count(buffer.nbytes - skip, extent) if count is None else operator.index(count)
+        if items > 0 and array is None:
+            raise ValueError(f"message: buffer is None but count is {items}")
+        self._take(buffer, skip, items, extent, plan, absolute)
+        return buffer
+
+    def _take(self, buffer: Buffer, skip: int, items: int, extent: int, plan: TypePlan | None, absolute: bool) -> None:
+        if items < 0:
+            raise ValueError(f"message: negative count {items}")
+        if items > (1 << 60) // max(1, abs(extent), 0 if plan is None else plan.size):
+            raise ValueError(f"message: count {items} is past the end of any buffer")
+        if plan is None or plan.dense:
+            self._take_dense(buffer, skip, items * extent)
+        else:
+            self._take_derived(buffer, skip, items, plan)
+        if not buffer.nbytes:
+            buffer.set_contiguous(0, 0)
+            buffer.gpu, buffer.parts, buffer.skip = None, None, 0
+        elif absolute:
+            self._locate_absolute(buffer)
+        buffer.place_runs()
+
+    def _skip(self, displacement: int, extent: int, nbytes: int) -> int:
+        if displacement < 0:
+            raise ValueError(f"message: negative displacement {displacement}")
+        if displacement and extent <= 0:
+            raise ValueError(f"message: cannot handle displacement, datatype extent {extent}")
+        if displacement and displacement > nbytes // extent:
+            raise ValueError(f"message: displacement {displacement} out of bounds, the buffer has {nbytes // extent}")
+        return displacement * extent
+
+    def _infer_count(self, nbytes: int, extent: int) -> int:
+        if nbytes and (extent <= 0 or nbytes % extent):
+            raise ValueError(f"message: cannot infer count, buffer length {nbytes} and datatype extent {extent}")
+        return nbytes // extent if nbytes else 0
+
+    def _take_dense(self, buffer: Buffer, skip: int, nbytes: int) -> None:
+        if nbytes and (skip < 0 or skip + nbytes > buffer.nbytes):
+            # As in mpi4py, a count may run past a host buffer, or past a bare address of length 0.
+            if not buffer.contiguous or (buffer.gpu is not None and buffer.nbytes):
+                raise ValueError(f"message: the count reaches {skip + nbytes} bytes into an array of {buffer.nbytes}")
+            self._check_allocation(buffer, skip, skip + nbytes)
+        buffer.narrow(skip, nbytes)
+
+    def _take_derived(self, buffer: Buffer, skip: int, items: int, plan: TypePlan) -> None:
+        if not buffer.contiguous:
+            raise ValueError("message: a datatype with gaps needs a contiguous array, not a strided view or Segments")
+        if items and plan.size:
+            self._check_allocation(buffer, skip + plan.lowest(items), skip + plan.highest(items))
+        plan.lay_over(buffer, buffer.address + skip, items)
+
+    def _check_allocation(self, buffer: Buffer, low: int, high: int) -> None:
+        """A datatype may reach past the stated length of its array, but not out of the memory around it."""
+        if buffer.gpu is None or (low >= 0 and high <= buffer.nbytes):
+            return
+        start: int = buffer.allocation_base - buffer.address
+        if low < start or high > start + buffer.allocation_size:
+            raise ValueError(f"message: it reaches bytes {low} to {high} of a device array of {buffer.nbytes} bytes")
+
+    def _locate_absolute(self, buffer: Buffer) -> None:
+        """With `MPI.BOTTOM`, each block of the datatype may be another array."""
+        other: Place = Place()
+        _gpus.locate(buffer.address, buffer)
+        offsets = [] if buffer.runs is None else buffer.runs.rows[:, 0].tolist()
+        for count, stride in buffer.axes():
+            offsets.append((count - 1) * stride)
+        for offset in offsets:
+            _gpus.locate(buffer.address + offset, other)
+            if other.gpu is not buffer.gpu:
+                raise ValueError("message: a datatype's addresses must lie all on one GPU or all on the host")
+
+    def is_plain_host(self, spec: Any) -> bool:
+        """Whether mpi4py can surely be given it as it is. False if in doubt, and for `MPI.BOTTOM`."""
+        array = spec[0] if isinstance(spec, (list, tuple)) and spec else spec
+        if array is None or array is _IN_PLACE:
+            return True
+        try:
+            buffer: Buffer = self.describe_array(array, True, False, None)
+        except Exception:  # it may be an argument that this rank's part in a collective ignores
+            return False
+        return buffer.gpu is None and buffer.contiguous
+
+    def describe_part(self, whole: Buffer, skip: int, items: int, plan: TypePlan, absolute: bool) -> Buffer:
+        """`items` of a datatype, `skip` bytes into an array that has been described."""
+        part: Buffer = Buffer.__new__(Buffer)
+        part.set_like(whole, 0)
+        part.gpu, part.managed, part.stream, part.export = whole.gpu, whole.managed, whole.stream, whole
+        part.allocation_base, part.allocation_size = whole.allocation_base, whole.allocation_size
+        self._take(part, skip, items, plan.extent, plan, absolute)
+        return part
+
+    def describe_host_copy(self, array: object, message: Buffer) -> Buffer:
+        copy: Buffer = self.describe_array(array, True, True, None)
+        if copy.nbytes:
+            _gpus.locate(copy.address, copy)
+        if copy.gpu is not None or not copy.contiguous:
+            raise ValueError("host_copy must be a contiguous host array")
+        if copy.nbytes < message.nbytes:
+            raise ValueError(f"host_copy has {copy.nbytes} bytes, but the buffer has {message.nbytes}")
+        return copy
+
+
+specs = Specs()

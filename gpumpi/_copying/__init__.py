@@ -1,0 +1,1 @@
+"""Copies between arrays and flat memory: when they may start, and how they are batched."""

@@ -1,0 +1,152 @@
+# cython: language_level=3
+"""Moves a range of a buffer to or from flat memory of any kind, and calls a task back when it is there."""
+
+from cython.cimports.gpumpi._device import c_pieces
+
+from gpumpi._buffers.buffer import Buffer
+from gpumpi._copying.fences import Fences
+from gpumpi._copying.lane import Lane
+from gpumpi._counters import Counters, counters
+from gpumpi._device.cuda import DeviceError
+from gpumpi._device.gpu import Gpu, PieceList
+from gpumpi._memory.pool import Slot
+from gpumpi._memory.pools import Pools, pools
+from gpumpi._task import Task
+
+_counters: Counters = counters
+_pools: Pools = pools
+_WORTH_PINNING: int = 256 << 10
+_SCRATCH_SIZE: int = 4 << 20
+
+
+class Copy(Task):
+    """A task with flat memory, which holds the packed bytes of a range of some buffer."""
+
+    address: int
+    on_device: bool
+    pinned: bool
+    slot: Slot | None
+
+    def occupy(self, slot: Slot) -> None:
+        self.slot = slot
+        self.address, self.on_device, self.pinned = slot.address, slot.region.gpu is not None, slot.region.pinned
+
+    def vacate(self) -> None:
+        if self.slot is not None:
+            self.slot.release()
+            self.slot = None
+
+
+class Copier:
+    """All copying on one GPU. Its own streams never wait for a user's work: `fences` does that."""
+
+    gpu: Gpu
+    fences: Fences
+    outbound: Lane
+    inbound: Lane
+    borrowed: Lane  # runs on the user's stream
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu, self.fences = gpu, Fences(gpu)
+        self.outbound = Lane(gpu, True, [gpu.context.new_stream(), gpu.context.new_stream()], 0)
+        self.inbound = Lane(gpu, False, [gpu.context.new_stream(), gpu.context.new_stream()], 2)
+        self.borrowed = Lane(gpu, True, [], -1)
+
+    def gather(self, task: Copy, buffer: Buffer, offset: int, length: int) -> None:
+        _counters.bytes_to_host += 0 if task.on_device else length
+        if task.on_device or task.pinned:
+            self.outbound.add(task, buffer, offset, length, task.address, not task.on_device)
+        else:
+            self._copy_pageable(self.outbound, task, buffer, offset, length, task.address)
+
+    def gather_in_stream_order(self, task: Copy, buffer: Buffer) -> None:
+        """All of the buffer, behind the user's work on the user's own stream, which saves asking about that work.
+
+        Only for a blocking call: the user's later work waits for the copy. The task's memory is not pageable.
+        """
+        _counters.bytes_to_host += 0 if task.on_device else buffer.nbytes
+        self.borrowed.add(task, buffer, 0, buffer.nbytes, task.address, not task.on_device)
+        self.borrowed.flush_to(buffer.stream, -1)
+
+    def scatter(self, task: Copy, buffer: Buffer, offset: int, length: int) -> None:
+        if buffer.gpu is None:
+            _counters.bytes_to_host += length
+        elif not task.on_device:
+            _counters.bytes_from_host += length
+        if task.on_device or task.pinned:
+            self.inbound.add(task, buffer, offset, length, task.address, buffer.gpu is None or not task.on_device)
+            return
+        slot: Slot | None = _pools.pinned.acquire(length, self.gpu) if length <= _WORTH_PINNING else None
+        if slot is not None and slot.region.pinned:
+            c_pieces.move_stretch(task.address, slot.address, length, True)
+            self.inbound.add(task, buffer, offset, length, slot.address, True).slots.append(slot)
+            return
+        if slot is not None:
+            slot.release()
+        self._copy_pageable(self.inbound, task, buffer, offset, length, task.address)
+
+    def _copy_pageable(self, lane: Lane, task: Task, buffer: Buffer, offset: int, length: int, flat: int) -> None:
+        """The GPU cannot reach such memory, so the driver copies it while we wait."""
+        try:
+            if buffer.contiguous and not buffer.managed:
+                self._copy_and_wait(buffer.address + offset, flat, length, lane.gather)
+            else:
+                self._copy_through_scratch(buffer, offset, length, flat, lane.gather)
+        except (DeviceError, MemoryError) as error:
+            lane.report(task, error)
+        else:
+            lane.report(task, None)
+
+    def _copy_and_wait(self, device: int, flat: int, length: int, gather: bool) -> None:
+        self.gpu.copy_and_wait(flat if gather else device, device if gather else flat, length)
+        _counters.engine_copies += 1
+
+    def _copy_through_scratch(self, buffer: Buffer, offset: int, length: int, flat: int, gather: bool) -> None:
+        scratch: Slot = _pools.scratch(min(length, _SCRATCH_SIZE, _pools.pinned.slab_size), self.gpu)
+        pieces: PieceList = PieceList()
+        try:
+            for done in range(0, length, scratch.size):
+                step = min(scratch.size, length - done)
+                if not gather:
+                    self._copy_and_wait(scratch.address, flat + done, step, False)
+                pieces.clear()
+                buffer.append_to(pieces, offset + done, step, scratch.address, gather)
+                _counters.kernel_launches += self.gpu.launch(pieces, self.gpu.service_stream, 0, 0, 0, 0)
+                self.gpu.context.synchronize(self.gpu.service_stream)
+                if gather:
+                    self._copy_and_wait(scratch.address, flat + done, step, True)
+        finally:
+            scratch.release()
+
+    def busy(self) -> bool:
+        lanes = (self.borrowed, self.outbound, self.inbound)
+        return bool(self.fences.queues or [lane for lane in lanes if lane.in_flight or lane.open is not None])
+
+    def poll(self) -> bool:
+        progressed = False
+        if self.fences.queues:
+            progressed |= self.fences.poll()
+        if self.borrowed.in_flight:
+            progressed |= self.borrowed.poll()
+        if self.outbound.in_flight:
+            progressed |= self.outbound.poll()
+        if self.inbound.in_flight:
+            progressed |= self.inbound.poll()
+        return progressed
+
+
+class Copiers:
+    all: list[Copier]
+
+    def __init__(self) -> None:
+        self.all = []
+
+    def find(self, gpu: Gpu | None) -> Copier | None:
+        copier: Copier
+        for copier in self.all:
+            if copier.gpu is gpu:
+                return copier
+        return None
+
+
+copiers = Copiers()

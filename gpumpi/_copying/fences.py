@@ -1,0 +1,100 @@
+# cython: language_level=3
+"""Holds an operation back until the work that the user queued before it has finished."""
+
+from cython.cimports.cpython.pythread import PyThread_get_thread_ident
+
+from gpumpi._device.cuda import DeviceError
+from gpumpi._device.gpu import Gpu
+from gpumpi._task import Task
+
+_PER_THREAD_STREAM: int = 2
+
+
+class StreamQueue:
+    """The tasks that wait on one stream, oldest first. One without an event shares that of the one before."""
+
+    key: int
+    tasks: list[Task]
+    newest_event: int
+
+
+class Fences:
+    gpu: Gpu
+    queues: list[StreamQueue]
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu, self.queues = gpu, []
+
+    def _queue(self, stream: int) -> StreamQueue:
+        queue: StreamQueue
+        key: int = -PyThread_get_thread_ident() if stream == _PER_THREAD_STREAM else stream
+        for queue in self.queues:
+            if queue.key == key:
+                return queue
+        queue = StreamQueue.__new__(StreamQueue)
+        queue.key, queue.tasks = key, []
+        self.queues.append(queue)
+        return queue
+
+    def add(self, task: Task, stream: int, same_call: bool) -> None:
+        """`same_call`: the user has queued nothing since the last task was added."""
+        queue: StreamQueue = self._queue(stream)
+        try:
+            if not (same_call and queue.tasks):
+                task.event = queue.newest_event = self.gpu.record(stream)
+        except DeviceError as error:
+            task.on_stream_ready(error)
+        else:
+            queue.tasks.append(task)
+
+    def add_alone(self, task: Task, stream: int) -> None:
+        """For a blocking call, where asking the stream itself saves recording an event."""
+        try:
+            idle = self.gpu.is_idle(stream)
+        except DeviceError as error:
+            task.on_stream_ready(error)
+            return
+        if idle:
+            task.on_stream_ready(None)
+        else:
+            self.add(task, stream, False)
+
+    def poll(self) -> bool:
+        queue: StreamQueue
+        progressed = False
+        for index in range(len(self.queues) - 1, -1, -1):
+            queue = self.queues[index]
+            progressed |= self._release(queue)
+            if not queue.tasks:
+                del self.queues[index]
+        return progressed
+
+    def _count_ready(self, queue: StreamQueue) -> int:
+        """A query costs several times what a record does, and the newest event answers for all."""
+        task: Task
+        if not queue.tasks or self.gpu.has_fired(queue.newest_event):
+            return len(queue.tasks)
+        ready = 0
+        for task in queue.tasks:
+            if task.event and (task.event == queue.newest_event or not self.gpu.has_fired(task.event)):
+                break
+            ready += 1
+        return ready
+
+    def _release(self, queue: StreamQueue) -> bool:
+        task: Task
+        failure: Exception | None = None
+        try:
+            ready = self._count_ready(queue)
+        except DeviceError as error:
+            ready, failure = len(queue.tasks), error
+        if not ready:
+            return False
+        released: list[Task] = queue.tasks[:ready]
+        del queue.tasks[:ready]
+        for task in released:
+            if task.event:
+                self.gpu.spare_events.append(task.event)
+                task.event = 0
+            task.on_stream_ready(failure)
+        return True

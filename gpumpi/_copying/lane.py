@@ -1,0 +1,211 @@
+# cython: language_level=3
+"""Copies in one direction. Those that are asked for together leave as one batch, with one wait."""
+
+from contextlib import suppress
+
+from cython.cimports.gpumpi.c_task import nanoseconds
+
+from gpumpi._buffers.buffer import Buffer
+from gpumpi._counters import Counters, counters
+from gpumpi._device.cuda import DeviceError
+from gpumpi._device.gpu import Gpu, PieceList
+from gpumpi._memory.pool import Slot
+from gpumpi._memory.pools import Pools, pools
+from gpumpi._task import Task
+
+_counters: Counters = counters
+_pools: Pools = pools
+
+# Where the kernel and the copy engines break even; docs/performance.md has the measurements.
+_BATCH_OVER_PCIE: int = 1 << 20  # a larger batch would hold back the other end
+_ENGINE_OVER_PCIE: int = 64 << 10  # the average piece
+_ENGINE_ON_DEVICE: int = 16 << 20
+_WIDE_ROW: int = 256
+_TWO_ROWS_BELOW: int = 32 << 10
+# On a contested GPU the kernel may cost a context switch, which is worth this many copies or rows.
+_CONTESTED_GATHERS: int = 256
+_CONTESTED_SCATTERS: int = 16
+_CONTESTED_ROWS: int = 16384
+
+_FLAG_SPACING: int = 64
+_ERROR_CHECK_NANOSECONDS: int = 2_000_000
+
+
+class Batch:
+    tasks: list[Task]
+    slots: list[Slot]  # in use until it has finished
+    flag: int  # a pinned word, which the GPU sets to `mark`; 0 if there was no memory for one
+    mark: int
+    stream: int
+    finished: bool
+    failure: Exception | None
+    checked_at: int
+
+    def __init__(self, flag: int) -> None:
+        self.tasks, self.slots, self.flag = [], [], flag
+
+
+class Lane:
+    gpu: Gpu
+    gather: bool
+    streams: list[int]  # taken in turn, so that one batch's flag does not delay the next batch's copy
+    first_counter: int
+    turn: int
+    pieces: PieceList
+    open: Batch | None
+    bytes_over_pcie: int
+    has_managed: bool
+    in_flight: list[Batch]
+    spares: list[Batch]
+
+    def __init__(self, gpu: Gpu, gather: bool, streams: list[int], first_counter: int) -> None:
+        self.gpu, self.gather, self.streams, self.first_counter = gpu, gather, streams, first_counter
+        self.pieces, self.in_flight, self.spares = PieceList(), [], []
+
+    def _new_batch(self) -> Batch:
+        if not self.spares:
+            try:
+                page = self.gpu.context.allocate_flags(4096)
+                self.spares = [Batch(flag) for flag in range(page, page + 4096, _FLAG_SPACING)]
+            except DeviceError as error:
+                _counters.fall_back("completion flags", error)
+                return Batch(0)
+        return self.spares.pop()
+
+    def add(self, task: Task, buffer: Buffer, offset: int, length: int, flat: int, over_pcie: bool) -> Batch:
+        """`flat` is device or pinned memory, and the buffer is ready."""
+        batch: Batch = self._new_batch() if self.open is None else self.open
+        self.open = batch
+        buffer.append_to(self.pieces, offset, length, flat, self.gather)
+        batch.tasks.append(task)
+        self.has_managed |= buffer.managed
+        if over_pcie:
+            self.bytes_over_pcie += length
+            if self.bytes_over_pcie >= _BATCH_OVER_PCIE and self.streams:
+                self.flush()
+        return batch
+
+    def report(self, task: Task, failure: Exception | None) -> None:
+        """Tells a task of a copy that was made elsewhere, in the next round like any other."""
+        batch: Batch = Batch(0)
+        batch.tasks.append(task)
+        batch.finished, batch.failure = True, failure
+        self.in_flight.append(batch)
+
+    def flush(self) -> None:
+        if self.open is not None:
+            self.turn = (self.turn + 1) % len(self.streams)
+            self.flush_to(self.streams[self.turn], self.first_counter + self.turn)
+
+    def flush_to(self, stream: int, counter: int) -> None:
+        """`counter` is negative for a stream that is not this lane's own."""
+        assert self.open is not None
+        batch: Batch = self.open
+        self.open = None
+        batch.stream, batch.mark, batch.checked_at = stream, (batch.mark + 1) & 0xFFFFFFFF, 0
+        try:
+            announced = self._issue(batch, counter)
+            if not batch.flag:
+                self._settle(batch, None)
+            elif not announced:
+                self.gpu.write_flag(stream, batch.flag, batch.mark)
+        except DeviceError as error:
+            self._settle(batch, error)
+        self.pieces.clear()
+        self.bytes_over_pcie, self.has_managed = 0, False
+        self.in_flight.append(batch)
+        _counters.batches += 1
+
+    def _settle(self, batch: Batch, failure: Exception | None) -> None:
+        """After a failure too: part of the batch may still be running, and its memory is about to be reused."""
+        if failure is None:
+            self.gpu.context.synchronize(batch.stream)
+        else:
+            with suppress(DeviceError):
+                self.gpu.context.synchronize(batch.stream)
+        batch.finished, batch.failure = True, failure
+
+    def _suits_engines(self) -> bool:
+        count: int = self.pieces.pieces.count
+        nbytes: int = self.pieces.pieces.bytes
+        if self.gpu.missing_kernel is not None:
+            return True
+        # The driver would copy managed memory with the CPU where its pages happen to be on the host.
+        if self.has_managed:
+            return False
+        if self.bytes_over_pcie < nbytes:
+            aligned = (self.pieces.pieces.items[0].base + self.pieces.pieces.items[0].start) % 16 == 0
+            return count == 1 and nbytes >= _ENGINE_ON_DEVICE and aligned and self.pieces.pieces.items[0].flat % 16 == 0
+        if self.gpu.contested and count <= (_CONTESTED_GATHERS if self.gather else _CONTESTED_SCATTERS):
+            return True
+        return count <= 2 or nbytes >= count * _ENGINE_OVER_PCIE
+
+    def _suits_pitched_copy(self) -> bool:
+        rows = self.pieces.pitched_rows()
+        if not rows or self.gpu.missing_kernel is not None:
+            return rows > 0
+        if self.has_managed or not self.bytes_over_pcie:
+            return False
+        return self.pieces.pieces.items[0].block >= _WIDE_ROW or (self.gpu.contested and rows <= _CONTESTED_ROWS)
+
+    def _issue(self, batch: Batch, counter: int) -> bool:
+        """Returns whether the work itself sets the batch's flag."""
+        if not self.pieces.pieces.scattered and self._suits_engines():
+            avoid_cores = self.gpu.contested and not self.gather and self.bytes_over_pcie > 0
+            small = self.pieces.pieces.bytes < self.pieces.pieces.count * _ENGINE_OVER_PCIE
+            self.gpu.copy(self.pieces, batch.stream, _TWO_ROWS_BELOW if avoid_cores and small else 0)
+            _counters.engine_copies += self.pieces.pieces.count
+            return False
+        if self.pieces.pieces.scattered and self._suits_pitched_copy():
+            self.gpu.copy_pitched(self.pieces, batch.stream)
+            _counters.pitched_copies += 1
+            return False
+        flag: int = batch.flag if counter >= 0 else 0
+        table = self._table(batch)
+        _counters.kernel_launches += self.gpu.launch(self.pieces, batch.stream, table, flag, batch.mark, counter)
+        return flag != 0
+
+    def _table(self, batch: Batch) -> int:
+        nbytes = self.pieces.table_bytes()
+        slot: Slot | None = _pools.pinned.acquire(nbytes, self.gpu) if nbytes else None
+        if slot is None:
+            return 0
+        batch.slots.append(slot)
+        return slot.address if slot.region.pinned else 0
+
+    def _has_finished(self, batch: Batch) -> bool:
+        if batch.finished or self.gpu.read_flag(batch.flag) == batch.mark:
+            return True
+        # After a fault on the GPU the flag is never written, and only the stream can tell.
+        now: int = nanoseconds()
+        if not batch.checked_at:
+            batch.checked_at = now
+        elif now - batch.checked_at > _ERROR_CHECK_NANOSECONDS:
+            batch.checked_at = now
+            try:
+                self.gpu.is_idle(batch.stream)
+            except DeviceError as error:
+                self._settle(batch, error)
+        return batch.finished
+
+    def poll(self) -> bool:
+        batch: Batch
+        task: Task
+        slot: Slot
+        index: int = 0
+        progressed = False
+        while index < len(self.in_flight):
+            batch = self.in_flight[index]
+            if not self._has_finished(batch):
+                index += 1
+                continue
+            del self.in_flight[index]
+            for task in batch.tasks:
+                task.on_copied(batch.failure)
+            for slot in batch.slots:
+                slot.release()
+            del batch.tasks[:], batch.slots[:]
+            batch.finished, batch.failure, progressed = False, None, True
+            if batch.flag:
+                self.spares.append(batch)
+        return progressed

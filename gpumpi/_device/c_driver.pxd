@@ -1,0 +1,21 @@
+from gpumpi._device.c_pieces cimport Piece, Pieces, i64
+
+cdef extern from "gpumpi/_device/driver.h" nogil:
+    enum: MEMORY_HOST, MEMORY_DEVICE, NOT_READY
+    ctypedef struct Pointer:
+        i64 memory_type, managed, ordinal, identity, base, size
+    void bind(int index, i64 address)
+    int describe_pointer(i64 address, Pointer *pointer)
+    int record_event(i64 context, i64 event, i64 stream)
+    int query_event(i64 context, i64 event)
+    int query_stream(i64 context, i64 stream)
+    int write_flag(i64 context, i64 stream, i64 flag, unsigned mark)
+    unsigned read_flag(i64 flag)
+    int copy_flat(i64 context, i64 to, i64 source, i64 length, i64 stream)
+    int copy_pieces(i64 context, const Pieces *pieces, i64 stream, i64 two_rows_below)
+    i64 pitched_rows(const Piece *piece)
+    int copy_pitched(i64 context, const Piece *piece, i64 stream)
+    i64 table_bytes(const Pieces *pieces)
+    i64 rows_per_launch(const Pieces *pieces, i64 table)
+    int launch_pieces(i64 context, i64 few, i64 many, const Pieces *pieces, i64 table, i64 flag, unsigned mark,
+                      int counter, i64 stream)

@@ -1,0 +1,189 @@
+# cython: language_level=3
+"""A GPU that this process uses, and the driver calls that are made for each message."""
+
+import hashlib
+import threading
+
+import cython
+from cython.cimports.gpumpi._device import c_driver, c_pieces
+from cython.cimports.gpumpi._device.c_driver import Pointer
+from cython.cimports.gpumpi._device.c_pieces import Pieces
+
+from gpumpi._counters import counters
+from gpumpi._device import cuda
+
+FUNCTIONS = (
+    *("cuPointerGetAttributes", "cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent", "cuEventRecord"),
+    *("cuEventQuery", "cuStreamQuery", "cuStreamWriteValue32", "cuMemcpyAsync", "cuMemcpy2DAsync", "cuLaunchKernel"),
+)
+# Before cuInit, after the driver's teardown, and in a forked child, no pointer is a device pointer.
+NOT_INITIALIZED, DEINITIALIZED = 3, 4
+
+
+def _check(code: int, action: str) -> None:
+    if code:
+        raise cuda.error_for(code, action)
+
+
+class PieceList:
+    """Ranges of arrays, each paired with flat memory."""
+
+    pieces: Pieces
+
+    def __dealloc__(self) -> None:
+        c_pieces.free_pieces(cython.address(self.pieces))
+
+    def first(self) -> int:
+        return cython.cast(cython.longlong, self.pieces.items)
+
+    def clear(self) -> None:
+        c_pieces.clear_pieces(cython.address(self.pieces))
+
+    def add(self, parts: int, count: int, offset: int, length: int, flat: int, gather: bool) -> None:
+        """Appends a range of the message that `count` pieces at the address `parts` make up."""
+        if not c_pieces.append_message(cython.address(self.pieces), parts, count, offset, length, flat, gather):
+            raise MemoryError
+
+    def pitched_rows(self) -> int:
+        return c_driver.pitched_rows(self.pieces.items) if self.pieces.count == 1 else 0
+
+    def table_bytes(self) -> int:
+        return c_driver.table_bytes(cython.address(self.pieces))
+
+
+class Gpu:
+    ordinal: int
+    identity: int  # the same in every process, whatever the ordinal there
+    hardware: cuda.Hardware
+    context: cuda.Context
+    handle: int
+    contested: bool  # another process takes turns with this one on the GPU's cores
+    service_stream: int  # for setting up; never behind a user's work
+    handoff_stream: int  # made to wait for a user's work, where the user's own stream is not known
+    few_kernel: int
+    many_kernel: int
+    missing_kernel: str | None
+    spare_events: list[int]
+
+    def __init__(self, ordinal: int) -> None:
+        # Only a process that uses a GPU pays for loading NVRTC's bindings.
+        from gpumpi._device.kernel import kernel_image
+
+        self.ordinal = ordinal
+        self.hardware = cuda.describe(ordinal)
+        self.identity = int.from_bytes(hashlib.sha256(self.hardware.uuid).digest()[:7]) + 1
+        self.context = cuda.Context(ordinal)
+        self.handle = self.context.handle
+        self.service_stream, self.handoff_stream = self.context.new_stream(), self.context.new_stream()
+        self.spare_events = []
+        # Loading waits for the whole device, so it is done at first use and never later.
+        try:
+            image = kernel_image(self.hardware.architecture, cuda.call("cuDriverGetVersion"))
+            self.few_kernel, self.many_kernel = self.context.load(image, "move_few", "move_many")
+        except cuda.DeviceError as error:
+            self.missing_kernel = str(error)
+            counters.fall_back("kernel", error)
+
+    def record(self, stream: int) -> int:
+        """An event after all that is queued on the stream. Give it back to `spare_events`."""
+        event: int = self.spare_events.pop() if self.spare_events else self.context.new_event()
+        _check(c_driver.record_event(self.handle, event, stream), "recording an event on the array's stream")
+        return event
+
+    def has_fired(self, event: int) -> bool:
+        return self._is_ready(c_driver.query_event(self.handle, event))
+
+    def is_idle(self, stream: int) -> bool:
+        return self._is_ready(c_driver.query_stream(self.handle, stream))
+
+    def _is_ready(self, code: int) -> bool:
+        if code == c_driver.NOT_READY:
+            return False
+        _check(code, "work on the GPU")
+        return True
+
+    def join(self, streams: set[int]) -> int:
+        """One stream that is behind all that is queued on these."""
+        for stream in streams - {self.handoff_stream}:
+            event = self.record(stream)
+            self.context.order_after(self.handoff_stream, event)
+            self.spare_events.append(event)
+        return self.handoff_stream
+
+    def write_flag(self, stream: int, flag: int, mark: int) -> None:
+        _check(c_driver.write_flag(self.handle, stream, flag, mark), "cuStreamWriteValue32")
+
+    def read_flag(self, flag: int) -> int:
+        return c_driver.read_flag(flag)
+
+    def copy_and_wait(self, to: int, source: int, length: int) -> None:
+        """Either end may be pageable."""
+        with cython.nogil:
+            code = c_driver.copy_flat(self.handle, to, source, length, self.service_stream)
+        _check(code, "cuMemcpyAsync")
+        self.context.synchronize(self.service_stream)
+
+    def copy(self, batch: PieceList, stream: int, two_rows_below: int) -> None:
+        _check(c_driver.copy_pieces(self.handle, cython.address(batch.pieces), stream, two_rows_below), "a copy")
+
+    def copy_pitched(self, batch: PieceList, stream: int) -> None:
+        _check(c_driver.copy_pitched(self.handle, batch.pieces.items, stream), "cuMemcpy2DAsync")
+
+    def launch(self, batch: PieceList, stream: int, table: int, flag: int, mark: int, counter: int) -> int:
+        """Returns the number of launches: one, unless a long batch has no table."""
+        if self.missing_kernel is not None:
+            raise cuda.DeviceError(f"strided device data needs gpumpi's kernel, but {self.missing_kernel}")
+        pieces = cython.address(batch.pieces)
+        code = c_driver.launch_pieces(
+            self.handle, self.few_kernel, self.many_kernel, pieces, table, flag, mark, counter, stream
+        )
+        _check(code, "cuLaunchKernel")
+        return -(-batch.pieces.count // c_driver.rows_per_launch(pieces, table))
+
+
+class Place:
+    """Where an address lies, according to the driver."""
+
+    gpu: Gpu | None  # None for host memory
+    managed: bool
+    pinned: bool
+    allocation_id: int  # never reused, though the address may be
+    allocation_base: int
+    allocation_size: int
+
+
+class Gpus:
+    """The GPUs in use, each opened when an array on it is first seen."""
+
+    by_ordinal: dict[int, Gpu]
+    latest: Gpu | None
+    opening: threading.Lock
+
+    def __init__(self) -> None:
+        self.by_ordinal = {}
+        self.opening = threading.Lock()
+        for index, name in enumerate(FUNCTIONS):
+            c_driver.bind(index, cuda.function_address(name, 12000))
+        c_driver.bind(len(FUNCTIONS), cuda.function_address("cuMemcpyBatchAsync", 13000))
+
+    def get(self, ordinal: int) -> Gpu:
+        if self.latest is None or self.latest.ordinal != ordinal:
+            with self.opening:
+                if ordinal not in self.by_ordinal:
+                    self.by_ordinal[ordinal] = Gpu(ordinal)
+                self.latest = self.by_ordinal[ordinal]
+        return self.latest
+
+    def locate(self, address: int, place: Place) -> None:
+        pointer = cython.declare(Pointer)
+        code = c_driver.describe_pointer(address, cython.address(pointer))
+        if code and code not in (NOT_INITIALIZED, DEINITIALIZED):
+            raise cuda.error_for(code, "cuPointerGetAttributes")
+        place.managed = pointer.managed != 0
+        on_device = place.managed or pointer.memory_type == c_driver.MEMORY_DEVICE
+        place.gpu = self.get(pointer.ordinal) if on_device else None
+        place.pinned = not on_device and pointer.memory_type == c_driver.MEMORY_HOST
+        place.allocation_id, place.allocation_base, place.allocation_size = pointer.identity, pointer.base, pointer.size
+
+
+gpus = Gpus()

@@ -1,0 +1,1 @@
+"""Posting, order, probes and progress."""

@@ -1,0 +1,87 @@
+"""The progress thread: stands in for a caller who is elsewhere, closes idle mappings, and notices stalls."""
+
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+from gpumpi._copying.copier import copiers
+from gpumpi._engine.progress import progress
+from gpumpi._library.calls import mpi
+from gpumpi._memory.mappings import mappings
+from gpumpi._protocols.incoming import Incoming, receivers
+from gpumpi._protocols.job import job
+from gpumpi._protocols.outgoing import Outgoing, senders
+from gpumpi._settings import settings
+
+# In nanoseconds. It polls hard while things move, and ever more seldom while they do not.
+SHORTEST_PAUSE, LONGEST_PAUSE = 10_000, 20_000_000
+CHORES_EVERY = 250_000_000
+
+
+def describe_send(send: Outgoing) -> str:
+    if not send.stream_ready:
+        cause = "work queued before it on the array's stream has not finished"
+    elif not send.on_wire:
+        cause = "an earlier send to that rank still waits for its stream"
+    elif send.accepted or send.delivered:
+        cause = "the receiver has stopped making progress"
+    else:
+        cause = "no receive has matched it, or the other end received it through plain mpi4py"
+    return f"a send of {send.buffer.nbytes} bytes to rank {send.peer.rank} with tag {send.tag}: {cause}"
+
+
+def describe_receive(receive: Incoming) -> str:
+    return (
+        f"a receive of {receive.size} bytes from rank {receive.peer.rank} with tag {mpi.tag(receive.status())}: "
+        "the sender's stream is still busy, or C code holds the sender's GIL"
+    )
+
+
+class Background(threading.Thread):
+    def __init__(self) -> None:
+        super().__init__(name="gpumpi progress", daemon=True)
+
+    def run(self) -> None:
+        progress.prepare_thread()
+        pause, chores_at, departure = SHORTEST_PAUSE, 0, 0
+        while progress.await_absence(pause, CHORES_EVERY):
+            if job.aware and copiers.all:
+                copiers.all[0].gpu.context.adopt_thread()
+            lively = progress.stand_in() or departure != progress.last_departure()
+            departure = progress.last_departure()
+            pause = SHORTEST_PAUSE if lively else min(pause + pause // 4, LONGEST_PAUSE)
+            if time.monotonic_ns() >= chores_at:
+                self.do_chores()
+                chores_at = time.monotonic_ns() + CHORES_EVERY
+
+    def do_chores(self) -> None:
+        if not (mappings.transient or senders.transfers or receivers.transfers):
+            return
+        progress.lock()
+        try:
+            idle = mappings.take_idle(False)
+            stalled = list(self.find_stalls()) if settings.stall_warning else []
+        finally:
+            progress.unlock()
+        for region in idle:
+            region.close()
+        for text in stalled:
+            print(
+                f"gpumpi: rank {job.rank} has waited {settings.stall_warning:g} s on {text}",
+                file=sys.stderr,
+                flush=True,
+            )
+
+    def find_stalls(self) -> Iterator[str]:
+        now = time.monotonic()
+        transfers: list[Outgoing | Incoming] = [*senders.transfers.values(), *receivers.transfers.values()]
+        for transfer in transfers:
+            transfer.waiting_since = transfer.waiting_since or now
+            if not transfer.warned and now - transfer.waiting_since >= settings.stall_warning:
+                transfer.warned = True
+                yield describe_send(transfer) if isinstance(transfer, Outgoing) else describe_receive(transfer)
+
+    def stop(self) -> None:
+        progress.stop_thread()
+        self.join()

@@ -1,0 +1,10 @@
+cdef extern from "gpumpi/_engine/presence.h" nogil:
+    ctypedef struct Presence:
+        int inside, busy, stopping
+        long long left_at
+    void unpark(Presence *presence)
+    void note_departure(Presence *presence)
+    void await_absence(Presence *presence, long long pause, long long longest)
+    void sharpen_timers()
+    int sched_yield()
+    void nap(long long duration)

@@ -1,0 +1,51 @@
+"""Whether the MPI library takes device pointers. A false yes is a segfault, so unknown means no."""
+
+import ctypes
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from mpi4py import MPI
+
+from gpumpi._library.calls import find_symbol
+from gpumpi._settings import settings
+
+# Libraries that are built with CUDA support but use it only if a variable says so.
+SWITCHES = {"CRAY MPICH": "MPICH_GPU_SUPPORT_ENABLED", "MVAPICH2": "MV2_USE_CUDA", "Intel(R) MPI": "I_MPI_OFFLOAD"}
+
+
+@dataclass(frozen=True)
+class CudaSupport:
+    aware: bool
+    reason: str
+
+
+def open_mpi_support() -> CudaSupport:
+    """Its query reports how it was built, not what the transport in use can do."""
+    switch = find_symbol("opal_cuda_support")
+    if switch and not ctypes.c_bool.from_address(switch).value:
+        return CudaSupport(False, "Open MPI's opal_cuda_support is off")
+    loaded = Path("/proc/self/maps").read_text()
+    if os.environ.get("OMPI_MCA_pml") != "ob1" and "libucp." in loaded:  # noqa: SIM112
+        transports = os.environ.get("UCX_TLS", "all")
+        mentions_cuda = "cuda" in transports or transports == "all"
+        if "libuct_cuda" not in loaded or mentions_cuda == transports.startswith("^"):
+            return CudaSupport(False, "Open MPI may be using UCX, which has no CUDA transport loaded")
+    return CudaSupport(True, "Open MPI reports CUDA support")
+
+
+@cache
+def cuda_support() -> CudaSupport:
+    if settings.cuda_aware is not None:
+        return CudaSupport(settings.cuda_aware, "set by GPUMPI_CUDA_AWARE")
+    version = MPI.Get_library_version()
+    for vendor, variable in SWITCHES.items():
+        if vendor in version and os.environ.get(variable, "0") == "0":
+            return CudaSupport(False, f"{variable} is not set")
+    query = find_symbol("MPIX_Query_cuda_support")
+    if not query:
+        return CudaSupport(False, "the library has no MPIX_Query_cuda_support")
+    if ctypes.CFUNCTYPE(ctypes.c_int)(query)() != 1:
+        return CudaSupport(False, "the library reports no CUDA support")
+    return open_mpi_support() if "Open MPI" in version else CudaSupport(True, "the library reports CUDA support")

@@ -1,0 +1,140 @@
+/* MPI's per-message calls, without mpi.h.
+ *
+ * A handle is an int or a pointer, depending on the library. On the 64-bit little-endian machines
+ * that CUDA runs on, both travel in one register and both start at the same byte of a zeroed word.
+ *
+ * Calls that can make progress run without the GIL: another thread may be inside the library,
+ * holding its lock, and waiting for the GIL to run a Python reduction. */
+#include <Python.h>
+
+#include "gpumpi/_task.h"
+
+typedef long long i64;
+typedef int (*Post)(i64 address, int count, i64 datatype, int peer, int tag, i64 comm, i64 *request);
+
+/* Filled by calls.py, in this order. */
+static struct {
+    Post isend[3], irecv;
+    int (*imrecv)(i64 address, int count, i64 datatype, i64 *message, i64 *request);
+    int (*test)(i64 *request, int *done, i64 status);
+    int (*cancel)(i64 *request);
+    int (*request_free)(i64 *request);
+    int (*grequest_start)(void *query, void *release, void *cancel, void *state, i64 *request);
+    int (*grequest_complete)(i64 request);
+    int (*get_elements)(i64 status, i64 datatype, i64 *count);
+    int (*set_elements)(i64 status, i64 datatype, i64 count);
+    int (*test_cancelled)(i64 status, int *cancelled);
+    i64 handle_size, status_size, handle_offset, payload_offset;
+} mpi;
+
+enum { PENDING = -1 };
+
+static inline void bind(int index, i64 value) { ((i64 *)&mpi)[index] = value; }
+
+#define WITHOUT_GIL(call) \
+    int code;             \
+    Py_BEGIN_ALLOW_THREADS code = (call); Py_END_ALLOW_THREADS return code
+
+static inline int test_once(i64 *request, i64 status) {
+    int done = 0, code = mpi.test(request, &done, status);
+    return code || done ? code : PENDING;
+}
+
+static inline int isend_and_test(int mode, i64 address, int count, i64 datatype, int peer, int tag, i64 comm,
+                                 i64 *request, i64 status) {
+    int code = mpi.isend[mode](address, count, datatype, peer, tag, comm, request);
+    return code ? code : status ? test_once(request, status) : PENDING;
+}
+
+static inline int isend(int mode, i64 address, int count, i64 datatype, int peer, int tag, i64 comm, i64 *request,
+                        i64 status) {
+    *request = 0;
+    WITHOUT_GIL(isend_and_test(mode, address, count, datatype, peer, tag, comm, request, status));
+}
+
+static inline int irecv(i64 address, int count, i64 datatype, int peer, int tag, i64 comm, i64 *request) {
+    *request = 0;
+    WITHOUT_GIL(mpi.irecv(address, count, datatype, peer, tag, comm, request));
+}
+
+static inline int imrecv(i64 address, int count, i64 datatype, i64 message, i64 *request) {
+    *request = 0;
+    WITHOUT_GIL(mpi.imrecv(address, count, datatype, &message, request));
+}
+
+static inline int test(i64 *request, i64 status) { WITHOUT_GIL(test_once(request, status)); }
+static inline int cancel(i64 request) { WITHOUT_GIL(mpi.cancel(&request)); }
+static inline int request_free(i64 request) { return mpi.request_free(&request); }
+
+static inline i64 get_count(i64 status, i64 byte) {
+    i64 count = 0;
+    mpi.get_elements(status, byte, &count);
+    return count;
+}
+
+static inline void set_count(i64 status, i64 byte, i64 count) { mpi.set_elements(status, byte, count); }
+
+static inline int is_cancelled(i64 status) {
+    int cancelled = 0;
+    mpi.test_cancelled(status, &cancelled);
+    return cancelled;
+}
+
+static inline int status_field(i64 status, i64 index) { return ((int *)status)[index]; }
+static inline void set_status_field(i64 status, i64 index, int value) { ((int *)status)[index] = value; }
+static inline void copy_status(i64 to, i64 from) { memcpy((void *)to, (void *)from, mpi.status_size); }
+
+/* What a generalized request reports. MPI and gpumpi each let go of it once, in either order, and
+ * MPI may do so on a thread without the GIL. */
+typedef struct {
+    Envelope status;
+    int code, holders;
+} Outcome;
+
+static int report_outcome(Outcome *outcome, void *status) {
+    memcpy(status, &outcome->status, mpi.status_size);
+    return outcome->code;
+}
+
+static int drop_outcome(Outcome *outcome) {
+    if (!__atomic_sub_fetch(&outcome->holders, 1, __ATOMIC_ACQ_REL)) free(outcome);
+    return 0;
+}
+
+static int ignore_cancel(Outcome *outcome, int complete) { return 0; }
+
+static inline i64 grequest_start(i64 *request) {
+    Outcome *outcome = (Outcome *)malloc(sizeof(Outcome));
+    if (!outcome) return 0;
+    outcome->holders = 2;
+    *request = 0;
+    if (!mpi.grequest_start(report_outcome, drop_outcome, ignore_cancel, outcome, request)) return (i64)outcome;
+    free(outcome);
+    return 0;
+}
+
+static inline void grequest_complete(i64 request, i64 address, i64 status, int code) {
+    Outcome *outcome = (Outcome *)address;
+    outcome->status = *(Envelope *)status;
+    outcome->code = code;
+    mpi.grequest_complete(request);
+    drop_outcome(outcome);
+}
+
+/* The fields of mpi4py's objects that its C API declares: the handle, and what a request keeps alive. */
+static inline i64 handle_address(PyObject *object) { return (i64)object + mpi.handle_offset; }
+
+static inline i64 get_handle(PyObject *object) {
+    i64 at = handle_address(object);
+    return mpi.handle_size == 4 ? *(unsigned *)at : *(i64 *)at;
+}
+
+static inline void set_handle(PyObject *object, i64 handle) {
+    i64 at = handle_address(object);
+    if (mpi.handle_size == 4) *(unsigned *)at = (unsigned)handle;
+    else *(i64 *)at = handle;
+}
+
+static inline PyObject **payload_of(PyObject *request) { return (PyObject **)((i64)request + mpi.payload_offset); }
+static inline PyObject *get_payload(PyObject *request) { return Py_NewRef(*payload_of(request)); }
+static inline void set_payload(PyObject *request, PyObject *value) { Py_SETREF(*payload_of(request), Py_NewRef(value)); }

@@ -1,0 +1,139 @@
+# cython: language_level=3
+"""The per-message calls of the MPI library that mpi4py loaded, reached through C function pointers.
+
+A message costs several MPI calls, and through mpi4py each would parse Python arguments again.
+Statuses are passed by address. Nothing here runs before MPI is initialised, except `Mpi()` itself.
+"""
+
+import ctypes
+import gc
+
+import cython
+from cython.cimports.gpumpi._library import c_calls
+from mpi4py import MPI
+
+from gpumpi._task import Task
+
+STANDARD, SYNCHRONOUS, BUFFERED = range(3)
+FUNCTIONS = (
+    *("Isend", "Issend", "Ibsend", "Irecv", "Imrecv", "Test", "Cancel", "Request_free"),
+    *("Grequest_start", "Grequest_complete", "Get_elements_x", "Status_set_elements_x", "Test_cancelled"),
+)
+
+
+def find_symbol(name: str) -> int:
+    """Its address, or 0. A preloaded profiler's definition wins, as it does for mpi4py."""
+    for library in (None, MPI.__file__):
+        if function := getattr(ctypes.CDLL(library), name, None):
+            return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return 0
+
+
+class Mpi:
+    byte: int
+    request_null: int
+    source_field: int
+    tag_field: int
+    error_field: int
+    empty_status: MPI.Status
+
+    def __init__(self) -> None:
+        addresses = [find_symbol(f"MPI_{name}") for name in FUNCTIONS]
+        if not all(addresses):
+            raise ImportError(f"gpumpi needs MPI 3.0 or later: no MPI_{FUNCTIONS[addresses.index(0)]} was found")
+        request = MPI.Request()
+        layout = [MPI._sizeof(MPI.Request), MPI._sizeof(MPI.Status), MPI._addressof(request) - id(request)]
+        for index, value in enumerate([*addresses, *layout, MPI.Request.__basicsize__ - 8]):
+            c_calls.bind(index, value)
+        if MPI._sizeof(MPI.Status) > 32 or gc.get_referents(request)[-1:] != [None]:
+            raise ImportError("gpumpi does not know how this mpi4py lays out its requests and statuses")
+        self.byte = self.handle(MPI.BYTE)
+        self.request_null = self.handle(request)
+        probe = MPI.Status()
+        probe.source, probe.tag, probe.error = 101, 102, 103
+        fields = list(probe.tomemory())
+        self.source_field, self.tag_field, self.error_field = fields.index(101), fields.index(102), fields.index(103)
+        self.empty_status = MPI.Status()
+
+    def handle(self, mpi_object: object) -> int:
+        return c_calls.get_handle(mpi_object)
+
+    def set_handle(self, mpi_object: object, handle: int) -> None:
+        c_calls.set_handle(mpi_object, handle)
+
+    def payload(self, request: object) -> object:
+        """What an mpi4py request keeps alive. It is copied and cleared together with the handle."""
+        return c_calls.get_payload(request)
+
+    def set_payload(self, request: object, payload: object) -> None:
+        c_calls.set_payload(request, payload)
+
+    # These three return an error code, or a negative number while the request is pending.
+
+    def isend(
+        self, task: Task, mode: int, address: int, count: int, datatype: int, peer: int, tag: int, comm: int, test: bool
+    ) -> int:
+        status = task.status() if test else 0
+        return c_calls.isend(mode, address, count, datatype, peer, tag, comm, cython.address(task.request), status)
+
+    def irecv(self, task: Task, address: int, count: int, datatype: int, peer: int, tag: int, comm: int) -> int:
+        return c_calls.irecv(address, count, datatype, peer, tag, comm, cython.address(task.request)) or c_calls.PENDING
+
+    def test(self, task: Task) -> int:
+        return c_calls.test(cython.address(task.request), task.status())
+
+    def imrecv(self, task: Task, address: int, count: int, datatype: int, message: int) -> int:
+        return c_calls.imrecv(address, count, datatype, message, cython.address(task.request)) or c_calls.PENDING
+
+    def cancel(self, task: Task) -> None:
+        c_calls.cancel(task.request)
+
+    def free_request(self, request: int) -> None:
+        c_calls.request_free(request)
+
+    def start_generalized(self, request: object) -> int:
+        """Gives an mpi4py request a new generalized handle. Returns where its outcome goes."""
+        handle: int = 0
+        outcome = c_calls.grequest_start(cython.address(handle))
+        if not outcome:
+            raise MemoryError("MPI could not create a request")
+        c_calls.set_handle(request, handle)
+        return outcome
+
+    def complete_generalized(self, handle: int, outcome: int, status: int, code: int) -> None:
+        c_calls.grequest_complete(handle, outcome, status, code)
+
+    def status_of(self, status: object) -> int:
+        if not isinstance(status, MPI.Status):
+            raise TypeError(f"expected an MPI.Status, got {type(status).__name__}")
+        return c_calls.handle_address(status)
+
+    def copy_status(self, to: int, source: int) -> None:
+        """Leaves the error field alone, as MPI's single-completion calls do."""
+        error = c_calls.status_field(to, self.error_field)
+        c_calls.copy_status(to, source)
+        c_calls.set_status_field(to, self.error_field, error)
+
+    def clear_status(self, status: int) -> None:
+        c_calls.copy_status(status, c_calls.handle_address(self.empty_status))
+
+    def source(self, status: int) -> int:
+        return c_calls.status_field(status, self.source_field)
+
+    def tag(self, status: int) -> int:
+        return c_calls.status_field(status, self.tag_field)
+
+    def set_error(self, status: int, code: int) -> None:
+        c_calls.set_status_field(status, self.error_field, code)
+
+    def count(self, status: int) -> int:
+        return c_calls.get_count(status, self.byte)
+
+    def set_count(self, status: int, nbytes: int) -> None:
+        c_calls.set_count(status, self.byte, nbytes)
+
+    def is_cancelled(self, status: int) -> bool:
+        return c_calls.is_cancelled(status)
+
+
+mpi = Mpi()

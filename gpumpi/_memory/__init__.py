@@ -1,0 +1,1 @@
+"""Bounce buffers, and memory that other ranks can map."""

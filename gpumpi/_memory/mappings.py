@@ -1,0 +1,106 @@
+# cython: language_level=3
+"""Other ranks' memory as this process has mapped it: opened once, and closed when it has gone idle."""
+
+from cython.cimports.gpumpi.c_task import nanoseconds
+
+from gpumpi._counters import Counters, counters
+from gpumpi._device.cuda import DeviceError
+from gpumpi._device.gpu import Gpu
+from gpumpi._memory import regions
+from gpumpi._memory.regions import Region
+
+MOST_MAPPINGS = 1024
+# A mapping keeps memory alive that its owner has freed.
+IDLE_NANOSECONDS = 500_000_000
+_counters: Counters = counters
+
+
+class Mapping:
+    """One region of one peer. It is opened only when a chunk in it is really read."""
+
+    key: object
+    handle: bytes
+    size: int
+    lasting: bool
+    local: bool  # the peer is this very process
+    remote_address: int
+    source_gpu: int  # the identity of the GPU that it lies on; 0 for a host segment
+    region: Region | None
+    failure: str | None
+    users: int
+    last_used: int
+
+    def release(self) -> None:
+        self.users -= 1
+        self.last_used = nanoseconds()
+
+
+class Mappings:
+    by_key: dict[object, Mapping]
+    transient: int  # how many are not lasting
+    open_count: int
+
+    def __init__(self) -> None:
+        self.by_key = {}
+
+    def use(self, rank: int, identity: int) -> Mapping:
+        """The entry for a peer's region, to be released. A new one has no handle yet."""
+        key: object = (identity << 24) + rank
+        mapping: Mapping | None = self.by_key.get(key)
+        if mapping is None:
+            mapping = self.by_key[key] = Mapping()
+            mapping.key = key
+        mapping.users += 1
+        return mapping
+
+    def fill(self, mapping: Mapping, handle: bytes, address: int, size: int, source_gpu: int, lasting: bool) -> None:
+        mapping.handle, mapping.remote_address, mapping.size = handle, address, size
+        mapping.source_gpu, mapping.lasting = source_gpu, lasting
+        self.transient += not lasting
+
+    def open(self, mapping: Mapping, gpu: Gpu | None) -> Region | None:
+        """The region as `gpu` (or the CPU alone) can reach it, or None, with the reason in `failure`."""
+        if mapping.region is not None:
+            _counters.mapping_hits += 1
+        elif mapping.failure is None:
+            self._map(mapping, gpu)
+        if mapping.region is not None:
+            mapping.region.pin(gpu)
+        return mapping.region
+
+    def _map(self, mapping: Mapping, gpu: Gpu | None) -> None:
+        if not mapping.lasting and self.transient > MOST_MAPPINGS:
+            mapping.failure = f"more than {MOST_MAPPINGS} allocations are mapped"
+            return
+        try:
+            if not mapping.source_gpu:
+                mapping.region = regions.open_segment(mapping.handle, mapping.size)
+            elif mapping.local:  # CUDA does not open a process's own handles
+                mapping.region = Region()
+                mapping.region.address, mapping.region.gpu = mapping.remote_address, gpu
+            else:
+                assert gpu is not None
+                mapping.region = regions.open_allocation(gpu, mapping.handle, mapping.size)
+        except (DeviceError, OSError) as error:
+            # Without the path, which would make every failure a reason of its own.
+            mapping.failure = f"segment not opened: {error.strerror}" if isinstance(error, OSError) else str(error)
+            return
+        self.open_count += 1
+        _counters.mappings_opened += 1
+
+    def take_idle(self, everything: bool) -> list[Region]:
+        """Forgets idle mappings. The caller closes them, outside the engine: that can wait for the device."""
+        mapping: Mapping
+        idle = []
+        cutoff = nanoseconds() - IDLE_NANOSECONDS
+        for mapping in list(self.by_key.values()):
+            if not mapping.users and (everything or (not mapping.lasting and mapping.last_used < cutoff)):
+                del self.by_key[mapping.key]
+                self.transient -= not mapping.lasting
+                if mapping.region is not None:
+                    idle.append(mapping.region)
+        self.open_count -= len(idle)
+        return idle
+
+
+mappings = Mappings()

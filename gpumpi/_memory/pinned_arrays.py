@@ -1,0 +1,48 @@
+"""NumPy arrays in pooled, pinned memory."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from gpumpi._device import cuda
+from gpumpi._device.gpu import gpus
+from gpumpi._memory.pool import Slot
+from gpumpi._memory.pools import pools
+
+
+class Lease:
+    """Holds a slot for as long as an array refers to it."""
+
+    def __init__(self, slot: Slot, nbytes: int) -> None:
+        self.slot = slot
+        self.__array_interface__ = {"version": 3, "data": (slot.address, False), "shape": (nbytes,), "typestr": "|u1"}
+
+    def __del__(self) -> None:
+        self.slot.release()
+
+
+def empty_pinned(shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike = float) -> NDArray[Any]:
+    """Like `numpy.empty`, in memory that the GPU copies to and from at full speed.
+
+    Freed arrays are reused, so only the first of a size is slow to make. In a process that has not
+    started to use a GPU, it is ordinary memory.
+    """
+    dtype = np.dtype(dtype)
+    lengths = [operator.index(each) for each in (shape if isinstance(shape, Sequence) else [shape])]
+    if min(lengths, default=0) < 0:
+        raise ValueError(f"negative dimensions are not allowed: {shape}")
+    if dtype.hasobject:
+        raise TypeError("a pinned array cannot hold Python objects")
+    nbytes = math.prod(lengths) * dtype.itemsize
+    gpu = gpus.latest
+    if gpu is None and (ordinal := cuda.current_ordinal()) is not None:
+        gpu = gpus.get(ordinal)
+    slot = pools.user.acquire(nbytes, gpu)
+    if slot is None:
+        raise MemoryError(f"no memory for a pinned array of {nbytes} bytes; gpumpi.stats() has the reason")
+    slot.region.pin(gpu)
+    return np.ndarray(lengths, dtype, np.asarray(Lease(slot, nbytes)))

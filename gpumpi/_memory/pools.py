@@ -1,0 +1,127 @@
+# cython: language_level=3
+"""The pools of this process: which kind of memory each holds, and what stands in when one is full."""
+
+import mmap
+
+from gpumpi._counters import Counters, counters
+from gpumpi._device.gpu import Gpu
+from gpumpi._memory import regions
+from gpumpi._memory.pool import Pool, Slot
+from gpumpi._memory.regions import Region
+from gpumpi._settings import MIB, settings
+
+SLAB_SIZE = max(4 * MIB, settings.chunk_size or 0)
+UNBOUNDED = 1 << 60
+_counters: Counters = counters
+_KEPT_WHEN_FREE: int = 256 * MIB
+_WORTH_RETURNING: int = 64 << 10
+
+
+class PinnedPool(Pool):
+    def new_region(self, size: int, gpu: Gpu | None) -> Region:
+        region: Region = regions.private_region(size)
+        region.pin(gpu)
+        return region
+
+
+class SharedPool(Pool):
+    def new_region(self, size: int, gpu: Gpu | None) -> Region:
+        region: Region = regions.shared_region(size)
+        region.lasting = self.limit != UNBOUNDED
+        region.pin(gpu)
+        return region
+
+
+class UserPool(SharedPool):
+    """Backs `empty_pinned`. Its slabs are segments, so that a peer can use a `host_copy` in place."""
+
+    def take_back(self, slot: Slot) -> None:
+        SharedPool.take_back(self, slot)
+        if not slot.slab.used and self.reserved - self.in_use > _KEPT_WHEN_FREE:
+            self.drop(slot.slab)
+
+
+class DevicePool(Pool):
+    def new_region(self, size: int, gpu: Gpu | None) -> Region:
+        assert gpu is not None
+        region: Region = regions.device_region(gpu, size)
+        region.lasting = True
+        return region
+
+
+class PageablePool(Pool):
+    """Mostly address space: a large receive's landing usually gets no more than a token."""
+
+    resident: int  # written bytes in free slots
+
+    def new_region(self, size: int, gpu: Gpu | None) -> Region:
+        return regions.pageable_region(size)
+
+    def acquire(self, nbytes: int, gpu: Gpu | None) -> Slot | None:
+        slot: Slot | None = Pool.acquire(self, nbytes, gpu)
+        if slot is not None:
+            self.resident -= slot.touched
+        return slot
+
+    def take_back(self, slot: Slot) -> None:
+        if slot.touched >= _WORTH_RETURNING and self.resident + slot.touched > _KEPT_WHEN_FREE:
+            regions.advise(slot.address, slot.size, mmap.MADV_DONTNEED)
+            slot.touched = 0
+        self.resident += slot.touched
+        Pool.take_back(self, slot)
+
+
+class Pools:
+    pinned: Pool
+    shared: Pool
+    pageable: Pool
+    user: Pool
+    outboxes: dict[Gpu, Pool]
+    scratches: dict[Gpu, Pool]
+
+    def __init__(self) -> None:
+        # Slabs are never given back while the job runs, since that waits for the whole device.
+        # So each of the two has its own half, and neither can starve the other.
+        self.pinned = PinnedPool("pinned", settings.pinned_limit // 2, SLAB_SIZE)
+        self.shared = SharedPool("shared", settings.pinned_limit // 2, SLAB_SIZE)
+        self.pageable = PageablePool("pageable", UNBOUNDED, 4 * MIB)
+        self.user = UserPool("user", UNBOUNDED, 4 * MIB)
+        self.outboxes, self.scratches = {}, {}
+
+    def outbox(self, gpu: Gpu) -> Pool:
+        return self.outboxes.get(gpu) or self.outboxes.setdefault(
+            gpu, DevicePool("outbox", settings.outbox_limit, SLAB_SIZE)
+        )
+
+    def address_space(self, nbytes: int) -> Slot:
+        """Pageable memory. Whoever fills it says so in `touched`."""
+        slot: Slot | None = self.pageable.acquire(nbytes, None)
+        if slot is None:
+            raise MemoryError(f"no host memory for a buffer of {nbytes} bytes")
+        return slot
+
+    def bounce(self, nbytes: int, gpu: Gpu | None) -> Slot:
+        """Host memory for data on its way to or from a GPU: pinned while that lasts."""
+        slot: Slot | None = None if gpu is None else self.pinned.acquire(nbytes, gpu)
+        if slot is None:
+            _counters.spills += gpu is not None
+            slot = self.address_space(nbytes)
+            slot.touched = max(slot.touched, nbytes)
+        return slot
+
+    def scratch(self, nbytes: int, gpu: Gpu) -> Slot:
+        """Memory that a kernel can use: the device's, or pinned if the device has none left."""
+        pool: Pool = self.scratches.get(gpu) or self.scratches.setdefault(gpu, DevicePool("scratch", UNBOUNDED, MIB))
+        slot: Slot | None = pool.acquire(nbytes, gpu) or self.pinned.acquire(nbytes, gpu)
+        if slot is not None and (slot.region.pinned or slot.region.gpu is not None):
+            return slot
+        if slot is not None:
+            slot.release()
+        raise MemoryError(f"neither device nor pinned memory is left for {nbytes} bytes of scratch space")
+
+    def close(self) -> None:
+        for pool in (self.pinned, self.shared, *self.outboxes.values(), *self.scratches.values()):
+            pool.drop_idle()
+
+
+pools = Pools()

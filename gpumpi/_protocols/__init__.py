@@ -1,0 +1,1 @@
+"""The ways in which a device message travels, one in each file."""

@@ -1,0 +1,150 @@
+# cython: language_level=3
+"""Carries records between ranks on the private communicator: those of one round to one peer as one message."""
+
+import cython
+from cython.cimports.gpumpi._protocols import c_wire
+from cython.cimports.gpumpi._protocols.c_wire import Record, Records
+from cython.cimports.gpumpi.c_task import address_of
+from cython.cimports.libc.string import memcpy, memset
+from mpi4py import MPI
+
+from gpumpi._library.calls import Mpi, mpi
+from gpumpi._library.poller import Poller, transfers
+from gpumpi._memory.mappings import Mapping, Mappings, mappings
+from gpumpi._memory.regions import Region
+from gpumpi._protocols.job import Job, Peer, job
+from gpumpi._task import Task
+
+_mpi: Mpi = mpi
+_job: Job = job
+_poller: Poller = transfers
+_mappings: Mappings = mappings
+_ANY_SOURCE: int = MPI.ANY_SOURCE
+_TAG: int = 0
+
+
+class Note:
+    """One record, being written or read."""
+
+    record: Record
+
+    def begin(self, kind: int, transfer: int, chunk: int) -> None:
+        memset(cython.address(self.record), 0, cython.sizeof(Record))
+        self.record.kind, self.record.transfer, self.record.chunk = kind, transfer, chunk
+
+    def put_region(self, region: Region, address: int) -> None:
+        """Each record carries the whole handle, so that either end may forget a region at any time."""
+        assert region.handle is not None
+        self.record.where = address - region.address
+        self.record.region.identity, self.record.region.address = region.identity, region.address
+        self.record.region.size, self.record.region.lasting = region.size, region.lasting
+        self.record.region.gpu = 0 if region.gpu is None else region.gpu.identity
+        memcpy(self.record.region.handle, cython.cast(cython.p_char, region.handle), 64)
+
+    def take_mapping(self, peer: Peer) -> Mapping:
+        region = cython.address(self.record.region)
+        mapping: Mapping = _mappings.use(peer.rank, region.identity)
+        if mapping.handle is None:
+            _mappings.fill(mapping, region.handle[:64], region.address, region.size, region.gpu, region.lasting)
+            mapping.local = peer.rank == _job.rank
+        return mapping
+
+    def put_text(self, text: str) -> None:
+        encoded: bytes = text.encode("ascii", "replace")[:63]
+        memcpy(self.record.region.handle, cython.cast(cython.p_char, encoded), len(encoded))
+
+    def text(self) -> str:
+        return self.record.region.handle.decode("ascii")
+
+
+class Letter(Task):
+    body: Records
+    count: int
+    spares: list[object]
+
+    def on_message(self, code: int) -> None:
+        if code:
+            raise MPI.Exception(code)
+        self.count = 0
+        self.spares.append(self)
+
+
+class Courier:
+    note: Note  # filled in, and then posted
+    arrival: Note  # the record that `next_arrival` found
+    sender: Peer  # and whose it is
+    addressed: list[Peer]
+    spares: list[object]
+    inbox: Letter
+    listening: bool
+    read: int
+    letters_received: int
+
+    def __init__(self) -> None:
+        self.note, self.arrival, self.inbox = Note(), Note(), Letter()
+        self.addressed, self.spares = [], []
+
+    def post(self, peer: Peer) -> None:
+        letter: Letter | None = peer.letter  # type: ignore[assignment]
+        if letter is None:
+            letter = self.spares.pop() if self.spares else Letter()  # type: ignore[assignment]
+            assert letter is not None
+            peer.letter, letter.spares = letter, self.spares
+            self.addressed.append(peer)
+        letter.body.records[letter.count] = self.note.record
+        letter.count += 1
+        if letter.count == c_wire.LETTER_RECORDS:
+            self._send(peer)
+
+    def _send(self, peer: Peer) -> None:
+        letter: Letter | None = peer.letter  # type: ignore[assignment]
+        if letter is not None:
+            peer.letter = None
+            peer.letters_sent += 1
+            nbytes: int = letter.count * cython.sizeof(Record)
+            code = _mpi.isend(letter, 0, address_of(letter.body), nbytes, _mpi.byte, peer.rank, _TAG, _job.comm, True)
+            _poller.follow(letter, code)
+
+    def flush(self) -> None:
+        while self.addressed:
+            self._send(self.addressed.pop())
+
+    def next_arrival(self) -> bool:
+        """False at the end of each letter too, so that its records are acted on before we listen again."""
+        if not self.inbox.count and not self._receive():
+            return False
+        if self.read == self.inbox.count:
+            self.read = self.inbox.count = 0
+            return False
+        self.arrival.record = self.inbox.body.records[self.read]
+        self.read += 1
+        return True
+
+    def _receive(self) -> bool:
+        inbox: Letter = self.inbox
+        code: int = -1
+        if not self.listening:
+            nbytes: int = cython.sizeof(Records)
+            code = _mpi.irecv(inbox, address_of(inbox.body), nbytes, _mpi.byte, _ANY_SOURCE, _TAG, _job.comm)
+            self.listening = code < 0
+        if self.listening:
+            code = _mpi.test(inbox)
+        if code < 0:
+            return False
+        self.listening = False
+        if code:
+            raise MPI.Exception(code)
+        inbox.count = _mpi.count(inbox.status()) // cython.sizeof(Record)
+        self.sender = _job.peer(_mpi.source(inbox.status()))
+        self.letters_received += 1
+        return True
+
+    def stop_listening(self) -> None:
+        if self.listening:
+            _mpi.cancel(self.inbox)
+            while _mpi.test(self.inbox) < 0:
+                pass
+            self.listening = False
+
+
+courier = Courier()

@@ -1,0 +1,171 @@
+# cython: language_level=3
+"""The receiver's side of a transfer: fetches each chunk that the sender announces, and answers it."""
+
+from __future__ import annotations
+
+from cython.cimports.gpumpi._device import c_pieces
+from cython.cimports.gpumpi._protocols import c_wire
+from mpi4py import MPI
+
+from gpumpi._copying.copier import Copier, Copiers, copiers
+from gpumpi._counters import Counters, counters
+from gpumpi._device.cuda import DeviceError
+from gpumpi._device.gpu import Gpus, gpus
+from gpumpi._memory.pools import Pools, pools
+from gpumpi._memory.regions import Region
+from gpumpi._protocols.courier import Courier, Note, courier
+from gpumpi._protocols.job import Peer
+from gpumpi._protocols.protocol import Chunk, Protocol
+from gpumpi._protocols.registry import PROTOCOLS
+from gpumpi._protocols.send import Posted
+
+_courier: Courier = courier
+_counters: Counters = counters
+_copiers: Copiers = copiers
+_gpus: Gpus = gpus
+_pools: Pools = pools
+_protocols: list[Protocol] = PROTOCOLS
+
+
+def sender_failed(rank: int) -> DeviceError:
+    return DeviceError(f"rank {rank} could not read the message from its GPU")
+
+
+class Receivers:
+    """The transfers that this rank is receiving, by sender and number."""
+
+    transfers: dict[int, Incoming]
+    # Records and tokens travel on different communicators, and a token waits for its receive.
+    ahead_of_token: dict[int, list[Chunk]]
+
+    def __init__(self) -> None:
+        self.transfers, self.ahead_of_token = {}, {}
+
+    def key(self, peer: Peer, transfer: int) -> int:
+        return (transfer & 0xFFFFFFFFFF) << 23 | peer.rank
+
+    def on_ready(self, note: Note, peer: Peer) -> None:
+        chunk: IncomingChunk = IncomingChunk.__new__(IncomingChunk)
+        chunk.protocol, chunk.peer = _protocols[note.record.protocol], peer
+        chunk.transfer, chunk.number = note.record.transfer, note.record.chunk
+        chunk.offset, chunk.length, chunk.where = note.record.offset, note.record.length, note.record.where
+        chunk.failed, chunk.placed = note.record.flag, note.record.placed
+        if note.record.region.size:
+            chunk.mapping = note.take_mapping(peer)
+        key: object = self.key(peer, chunk.transfer)
+        receive: Incoming | None = self.transfers.get(key)  # type: ignore[call-overload]
+        if receive is None:
+            self.ahead_of_token.setdefault(key, []).append(chunk)  # type: ignore[arg-type]
+        else:
+            receive.fetch(chunk)
+
+
+receivers = Receivers()
+_receivers: Receivers = receivers
+
+
+class IncomingChunk(Chunk):
+    receive: Incoming
+    failed: bool
+    wanted: int  # what fits the buffer
+
+    def on_message(self, code: int) -> None:
+        if code:
+            self.receive.fail(MPI.Exception(code))
+        self.deliver()
+
+    def deliver(self) -> None:
+        """Its data is in its flat memory."""
+        copier: Copier | None = self.receive.copier
+        if self.in_place or not self.wanted or self.receive.broken:
+            self.on_copied(None)
+        elif copier is None and not self.on_device:
+            self.buffer.move_on_host(self.offset, self.wanted, self.address, False)
+            self.on_copied(None)
+        else:
+            copier = copier or _copiers.find(_gpus.latest)
+            assert copier is not None
+            copier.scatter(self, self.buffer, self.offset, self.wanted)
+            if self.length < self.receive.size:
+                copier.inbound.flush()
+
+    def on_copied(self, failure: Exception | None) -> None:
+        receive: Incoming = self.receive
+        receive.fail(failure)
+        if self.host_copy is not None and not self.on_device and receive.error is None:
+            if not self.is_in_host_copy():
+                c_pieces.move_stretch(self.address, self.host_copy.address + self.offset, self.wanted, True)
+            receive.mirrored += self.wanted
+        self.vacate()
+        _courier.note.begin(c_wire.RELEASE, self.transfer, self.number)
+        _courier.post(self.peer)
+        receive.on_fetched(self)
+
+    def refuse(self, reason: str) -> None:
+        note: Note = _courier.note
+        _counters.fall_back(self.protocol.name, reason)
+        note.begin(c_wire.REFUSE, self.transfer, self.number)
+        # One of the user's allocations may fail to open where the next does not.
+        unreachable = self.mapping is not None and self.mapping.lasting and self.mapping.failure is not None
+        note.record.flag = unreachable or not self.protocol.allowed
+        note.put_text(reason)
+        _courier.post(self.peer)
+        self.vacate()
+
+
+class Incoming(Posted):
+    """After an error, and past the end of its buffer, it still answers every chunk, so that the sender finishes."""
+
+    peer: Peer
+    transfer: int
+    size: int
+    wants_accept: bool
+    fetched: int
+    broken: bool  # nothing may be written
+    waiting_since: float  # set by whoever looks for stalls, and cleared by any progress
+    warned: bool
+
+    def accept(self) -> None:
+        """It has a token, and its buffer may be written."""
+        key: object = _receivers.key(self.peer, self.transfer)
+        chunk: IncomingChunk
+        _receivers.transfers[key] = self  # type: ignore[index]
+        if self.wants_accept:
+            _courier.note.begin(c_wire.ACCEPT, self.transfer, 0)
+            self._offer_host_copy(_courier.note)
+            _courier.post(self.peer)
+        if _receivers.ahead_of_token:
+            for chunk in _receivers.ahead_of_token.pop(key, ()):  # type: ignore[call-overload]
+                self.fetch(chunk)
+
+    def _offer_host_copy(self, note: Note) -> None:
+        if self.host_copy is not None and self.error is None and self.peer.same_node:
+            region: Region | None = _pools.user.region_of(self.host_copy.address)
+            if region is not None:
+                note.record.flag = True
+                note.put_region(region, self.host_copy.address)
+
+    def fetch(self, chunk: IncomingChunk) -> None:
+        chunk.receive, chunk.buffer, chunk.host_copy = self, self.buffer, self.host_copy
+        chunk.wanted = max(0, min(chunk.length, self.buffer.nbytes - chunk.offset))
+        if chunk.failed:
+            self.fail(sender_failed(self.peer.rank))
+            chunk.on_copied(None)
+            return
+        if chunk.mapping is not None and not chunk.protocol.allowed:
+            chunk.refuse("the receiver's GPUMPI_PROTOCOLS leaves it out")
+            return
+        reason: str | None = chunk.protocol.reach(chunk)
+        if reason is not None:
+            chunk.refuse(reason)
+        elif not chunk.watched:
+            chunk.deliver()
+
+    def on_fetched(self, chunk: IncomingChunk) -> None:
+        self.fetched += chunk.length
+        self.waiting_since = 0
+        chunk.protocol.received.nbytes += chunk.length
+        if self.fetched == self.size:
+            chunk.protocol.received.messages += 1
+            del _receivers.transfers[_receivers.key(self.peer, self.transfer)]
+            self.finish_message(self.size)

@@ -1,0 +1,111 @@
+# cython: language_level=3
+"""The interface of the protocols that follow a token.
+
+All of them move a message as chunks. The sender puts a chunk somewhere and announces it; the
+receiver fetches it and releases it, or refuses it, and then it comes again another way. A protocol
+only says where a chunk is put and how the receiver gets at it. `outgoing` and `incoming` do the rest.
+"""
+
+from __future__ import annotations
+
+from gpumpi._buffers.buffer import Buffer
+from gpumpi._copying.copier import Copy
+from gpumpi._counters import Tally, counters
+from gpumpi._device.gpu import Gpu
+from gpumpi._memory.mappings import Mapping, Mappings, mappings
+from gpumpi._memory.regions import Region
+from gpumpi._protocols.job import Peer
+from gpumpi._settings import settings
+
+_mappings: Mappings = mappings
+
+
+class Chunk(Copy):
+    protocol: Protocol
+    peer: Peer
+    buffer: Buffer
+    host_copy: Buffer | None
+    transfer: int
+    number: int
+    offset: int
+    length: int
+    in_place: bool  # its flat memory is the user's buffer itself, so this end copies nothing
+    placed: bool  # the sender put it into the receiver's `host_copy`
+    region: Region | None  # at the sender: where the receiver finds it
+    mapping: Mapping | None  # a peer's memory that it uses
+    where: int
+
+    def is_in_host_copy(self) -> bool:
+        return self.host_copy is not None and self.address == self.host_copy.address + self.offset
+
+    def use_host_copy(self) -> None:
+        assert self.host_copy is not None
+        self.address, self.pinned = self.host_copy.address + self.offset, self.host_copy.pinned
+
+    def use_buffer(self) -> None:
+        self.address, self.on_device = self.buffer.address + self.offset, self.buffer.gpu is not None
+        self.in_place = True
+
+    def use_mapping(self, gpu: Gpu | None) -> str | None:
+        """Returns why not, if the peer's memory cannot be reached."""
+        assert self.mapping is not None
+        region: Region | None = _mappings.open(self.mapping, gpu)
+        if region is None:
+            return self.mapping.failure
+        self.address, self.on_device, self.pinned = region.address + self.where, region.gpu is not None, region.pinned
+        return None
+
+    def vacate(self) -> None:
+        Copy.vacate(self)
+        if self.mapping is not None:
+            self.mapping.release()
+            self.mapping = None
+
+
+class Protocol:
+    name: str
+    number: int  # on the wire
+    allowed: bool
+    whole: bool  # it needs no buffer, and so no chunks
+    places: bool  # it can put a chunk into the receiver's `host_copy`, which `chunk.mapping` then names
+    largest_chunk: int
+    sent: Tally
+    received: Tally
+
+    def __init__(self, name: str, largest_chunk: int) -> None:
+        self.name, self.largest_chunk, self.allowed = name, largest_chunk, name in settings.protocols
+        self.sent, self.received = counters.sent[name], counters.received[name]
+
+    def suits(self, buffer: Buffer, peer: Peer) -> bool:
+        """At the sender: whether it is worth trying for this message."""
+        return True
+
+    def reserve(self, chunk: Chunk) -> bool:
+        """At the sender: gives the chunk its flat memory. False if there is none."""
+        raise NotImplementedError
+
+    def hand_over(self, chunk: Chunk) -> None:
+        """At the sender: the chunk is in its flat memory, and about to be announced."""
+
+    def retire(self, chunk: Chunk) -> None:
+        """At the sender: the receiver is done with the chunk."""
+
+    def count_message(self) -> None:
+        self.sent.messages += 1
+
+    def reach(self, chunk: Chunk) -> str | None:
+        """At the receiver: gives the chunk flat memory that holds its data, or returns why it cannot.
+
+        If the chunk is `watched` afterwards, the data is there once its MPI request has completed.
+        """
+        raise NotImplementedError
+
+
+class Step:
+    """One entry of a ranking: a protocol with its chunk size."""
+
+    protocol: Protocol
+    chunk_size: int
+
+    def __init__(self, protocol: Protocol, chunk_size: int) -> None:
+        self.protocol, self.chunk_size = protocol, min(chunk_size, protocol.largest_chunk)

@@ -1,0 +1,137 @@
+# cython: language_level=3
+"""The one MPI message of each send, and the order in which those go on the wire."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from cython.cimports.gpumpi._protocols import c_wire
+from cython.cimports.gpumpi._protocols.c_wire import Token
+from cython.cimports.gpumpi.c_task import address_of
+from mpi4py import MPI
+
+from gpumpi._buffers import byte_types
+from gpumpi._buffers.buffer import Buffer
+from gpumpi._library.calls import Mpi, mpi
+from gpumpi._library.poller import Poller, transfers
+from gpumpi._memory.pools import Pools, pools
+from gpumpi._protocols.job import Job, Peer, job
+from gpumpi._protocols.operation import Operation
+
+_mpi: Mpi = mpi
+_job: Job = job
+_pools: Pools = pools
+_poller: Poller = transfers
+_LARGEST_COUNT: int = byte_types.LARGEST_COUNT
+_WORTH_A_DATATYPE: int = 16 << 10
+
+
+class Posted(Operation):
+    """An operation with memory that is handed to MPI."""
+
+    wire_address: int
+    wire_count: int
+    wire_type: int
+    wire_type_owner: object
+
+    def use_flat(self, address: int, nbytes: int) -> None:
+        self.wire_address, self.wire_count, self.wire_type = address, nbytes, _mpi.byte
+        if nbytes > _LARGEST_COUNT:
+            self.use_type(address, byte_types.layout_type(nbytes, None, ()))
+
+    def use_type(self, address: int, datatype: byte_types.ByteType) -> None:
+        self.wire_address, self.wire_count = address, 1
+        self.wire_type, self.wire_type_owner = datatype.handle, datatype
+
+    def use_in_place(self, buffer: Buffer, whatever_size: bool) -> bool:
+        """Has MPI work on a host buffer itself, unless it is better packed by us."""
+        if buffer.contiguous:
+            self.use_flat(buffer.address, buffer.nbytes)
+        elif buffer.is_whole_piece() and (whatever_size or buffer.nbytes >= _WORTH_A_DATATYPE):
+            self.use_type(buffer.address, byte_types.layout_type(buffer.block(), buffer.runs, tuple(buffer.axes())))
+        else:
+            return False
+        return True
+
+
+class Outlet:
+    """One destination on one communicator. A send that is not ready for the wire holds back later ones."""
+
+    comm: int
+    rank: int
+    peer: Peer | None  # None if it takes no tokens
+    held: int
+    queue: deque[Send]
+
+    def __init__(self, comm: int, rank: int, peer: Peer | None) -> None:
+        self.comm, self.rank, self.peer, self.queue = comm, rank, peer, deque()
+
+    def enter(self, send: Send) -> None:
+        if send.sendable and not self.held:
+            send.put_on_wire()
+        else:
+            self.held += 1
+            self.queue.append(send)
+
+    def drain(self) -> None:
+        send: Send
+        while self.held:
+            send = self.queue[0]
+            if not send.sendable:
+                break
+            self.queue.popleft()
+            send.put_on_wire()
+            self.held -= 1
+
+
+class Send(Posted):
+    """As it stands, the send of a host buffer: a plain MPI message."""
+
+    outlet: Outlet
+    tag: int
+    mode: int
+    sendable: bool
+    on_wire: bool
+    token: Token
+
+    def start(self, blocking: bool, same_call: bool) -> None:
+        if not self.use_in_place(self.buffer, False):
+            self.occupy(_pools.bounce(self.buffer.nbytes, None))
+            self.buffer.move_on_host(0, self.buffer.nbytes, self.address, True)
+            self.use_flat(self.address, self.buffer.nbytes)
+        self.sendable = True
+        self.outlet.enter(self)
+
+    def use_token(self) -> None:
+        self.token.key[0], self.token.key[1], self.token.sender = _job.key_low, _job.key_high, _job.rank
+        self.use_flat(address_of(self.token), c_wire.TOKEN_SIZE)
+        self.sendable = True
+
+    def use_failure_notice(self) -> None:
+        """In place of a payload that could not be read, so that the receiver raises and does not wait for ever."""
+        self.token.failed = True
+        self.use_token()
+
+    def put_on_wire(self) -> None:
+        outlet: Outlet = self.outlet
+        self.on_wire = True
+        code: int = 0
+        if outlet.peer is not None or not self.token.failed:
+            code = _mpi.isend(
+                self,
+                self.mode,
+                self.wire_address,
+                self.wire_count,
+                self.wire_type,
+                outlet.rank,
+                self.tag,
+                outlet.comm,
+                True,
+            )
+        self.rejected = code > 0
+        _poller.follow(self, code)
+
+    def on_message(self, code: int) -> None:
+        if code:
+            self.fail(MPI.Exception(code))
+        self.finish_message(self.buffer.nbytes)

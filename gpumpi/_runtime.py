@@ -1,0 +1,172 @@
+"""The start and the end of a job."""
+
+import atexit
+import dataclasses
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from mpi4py import MPI
+
+from gpumpi._copying.copier import copiers
+from gpumpi._device import cuda
+from gpumpi._engine.background import Background
+from gpumpi._engine.channel import channels
+from gpumpi._engine.posting import poster
+from gpumpi._engine.progress import progress
+from gpumpi._library import poller
+from gpumpi._library.awareness import cuda_support
+from gpumpi._library.calls import mpi
+from gpumpi._memory.mappings import mappings
+from gpumpi._memory.pools import pools
+from gpumpi._protocols.courier import courier
+from gpumpi._protocols.job import WIRE_VERSION, job
+from gpumpi._selector.selector import selector
+from gpumpi._settings import SettingError, settings
+
+
+class Runtime:
+    def __init__(self) -> None:
+        self.process = 0
+        self.private = MPI.Intracomm()
+        self.thread: Background | None = None
+        self.aborting = False
+
+    def start(self) -> None:
+        """Collective over `COMM_WORLD`, unless only `eager` is allowed. Does nothing the second time."""
+        if self.process or not MPI.Is_initialized() or MPI.Is_finalized():
+            return
+        self.process = os.getpid()
+        job.rank = MPI.COMM_WORLD.rank
+        job.largest_tag = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
+        job.threaded = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        job.fenced_landings = "MPICH" not in MPI.Get_library_version()
+        if settings.nvtx:
+            from gpumpi._engine.tracing import open_range
+
+            job.tracer = open_range
+        if settings.protocols == {"eager"}:
+            job.no_tokens_reason = "GPUMPI_PROTOCOLS leaves it out"
+        else:
+            self.agree()
+        job.started = True
+        if job.threaded:
+            self.thread = Background()
+            self.thread.start()
+        # MPI calls the first at an explicit Finalize. At an implicit one Python is already gone.
+        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: self.stop()), None)
+        atexit.register(self.at_exit)
+        self.watch_for_abort()
+
+    def agree(self) -> None:
+        private = MPI.COMM_WORLD.Dup()
+        private.Set_errhandler(MPI.ERRORS_RETURN)
+        # The first exchange must never change, or two versions could not tell each other apart.
+        versions = np.array([WIRE_VERSION, -WIRE_VERSION])
+        private.Allreduce(MPI.IN_PLACE, versions, MPI.MIN)
+        if versions[0] != -versions[1]:
+            raise ImportError(
+                f"this job mixes gpumpi's wire versions {versions[0]} and {-versions[1]}: install one version"
+            )
+        key = [secrets.randbits(63) if job.rank == 0 else 2**63 - 1 for _ in range(2)]
+        facts = np.array([job.threaded, cuda.missing_driver() is not None, cuda_support().aware, *key], np.int64)
+        private.Allreduce(MPI.IN_PLACE, facts, MPI.MIN)
+        all_threaded, all_without_driver, aware, job.key_low, job.key_high = facts.tolist()
+        if all_without_driver or not all_threaded:
+            job.no_tokens_reason = "no rank has a CUDA driver" if all_threaded else "a rank lacks MPI_THREAD_MULTIPLE"
+            private.Free()
+            return
+        node = MPI.Intracomm(private.Split_type(MPI.COMM_TYPE_SHARED))
+        job.node_ranks = node.allgather(job.rank)
+        node.Free()
+        self.private = private
+        job.comm, job.tokens, job.aware = mpi.handle(private), True, aware
+
+    def watch_for_abort(self) -> None:
+        """`python -m mpi4py` aborts a failed job only after our exit handler, which must not wait for other ranks."""
+        set_abort_status = MPI._set_abort_status
+
+        def note_abort(status: int) -> None:
+            self.aborting = bool(status)
+            set_abort_status(status)
+
+        MPI._set_abort_status = note_abort
+
+    def at_exit(self) -> None:
+        self.aborting |= hasattr(sys, "last_value") and not hasattr(sys, "ps1") and "pytest" not in sys.modules
+        self.stop()
+
+    def stop(self) -> None:
+        if not job.started or os.getpid() != self.process:
+            return
+        if self.thread is not None:
+            self.thread.stop()
+        progress.enter()
+        try:
+            if not self.aborting:
+                self.drain()
+        finally:
+            job.started = False
+            progress.leave()
+
+    def wait_for(self, request: MPI.Request) -> None:
+        while not request.Test():
+            progress.step()
+
+    def drain(self) -> None:
+        for channel in list(channels.by_handle.values()):
+            poster.flush(channel)
+        if job.tokens:
+            # Until every rank is here, one of them may still need this one's half of a transfer.
+            self.wait_for(self.private.Ibarrier())
+        else:
+            while poller.transfers.first is not None:
+                progress.step()
+        while (receive := poller.receives.first) is not None:
+            mpi.cancel(receive)
+            while receive.watched:
+                progress.step()
+        if job.tokens:
+            self.drain_mail()
+        for region in mappings.take_idle(True):
+            region.close()
+        if job.tokens:
+            # Memory must outlive the other ranks' mappings of it.
+            self.private.Barrier()
+            job.tokens = False
+            self.private.Free()
+        pools.close()
+
+    def drain_mail(self) -> None:
+        """Until a count of all letters finds that none was written since the one before."""
+        sent, expected, before = np.zeros(self.private.size, np.int64), np.zeros(1, np.int64), -1
+        while True:
+            for rank, peer in job.peers.items():
+                sent[rank] = peer.letters_sent
+            self.wait_for(self.private.Ireduce_scatter_block(sent, expected))
+            while courier.letters_received < expected[0] or any(copier.busy() for copier in copiers.all):
+                progress.step()
+            total = np.array([sum(peer.letters_sent for peer in job.peers.values())])
+            self.wait_for(self.private.Iallreduce(MPI.IN_PLACE, total))
+            if total[0] == before:
+                break
+            before = total[0]
+        courier.stop_listening()
+
+
+runtime = Runtime()
+
+
+@contextmanager
+def forcing(protocol: str, chunk_size: int | None = None) -> Iterator[None]:
+    """For tools and tests: this rank's device sends of more than 4 KiB try that protocol first."""
+    if protocol not in settings.protocols:
+        raise SettingError(f"{protocol!r} is not among the allowed protocols: {', '.join(sorted(settings.protocols))}")
+    selector.build(dataclasses.replace(settings, chunk_size=chunk_size or settings.chunk_size), protocol)
+    try:
+        yield
+    finally:
+        selector.build(settings, None)

@@ -1,0 +1,1 @@
+"""Which protocol and chunk size a message gets."""

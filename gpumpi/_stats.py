@@ -1,0 +1,45 @@
+"""`gpumpi.stats()`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from gpumpi._counters import Tally, counters
+from gpumpi._memory.mappings import mappings
+from gpumpi._memory.pool import Pool
+from gpumpi._memory.pools import pools
+from gpumpi._settings import settings
+
+COPY_COUNTERS = ("kernel_launches", "engine_copies", "pitched_copies", "batches", "bytes_to_host", "bytes_from_host")
+
+
+def traffic(tallies: dict[str, Tally]) -> dict[str, dict[str, int]]:
+    return {name: {"messages": tally.messages, "bytes": tally.nbytes} for name, tally in tallies.items()}
+
+
+def usage(members: Iterable[Pool], limit: int) -> dict[str, int]:
+    members = list(members)
+    return {"reserved": sum(p.reserved for p in members), "in_use": sum(p.in_use for p in members), "limit": limit}
+
+
+def stats() -> dict[str, Any]:
+    """This rank's messages and bytes by protocol, its fallbacks with their reasons, and its pools and caches.
+
+    docs/api.md lists the keys.
+    """
+    return {
+        "sent": traffic(counters.sent),
+        "received": traffic(counters.received),
+        "p2p": {"direct": counters.direct_sends, "outbox": counters.outbox_sends},
+        "collectives": dict(counters.collectives),
+        "fallbacks": dict(counters.fallbacks),
+        "copies": {name: getattr(counters, name) for name in COPY_COUNTERS},
+        "pools": {
+            "pinned": usage([pools.pinned], pools.pinned.limit),
+            "shared": usage([pools.shared], pools.shared.limit),
+            "outbox": usage(pools.outboxes.values(), settings.outbox_limit),
+            "scratch": usage(pools.scratches.values(), 0),
+            "user": usage([pools.user], 0),
+        },
+        "spills": counters.spills,
+        "mappings": {"open": mappings.open_count, "opened": counters.mappings_opened, "hits": counters.mapping_hits},
+    }

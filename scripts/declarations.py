@@ -1,0 +1,115 @@
+"""Derives Cython's declaration files from the annotations of the compiled modules.
+
+Compiled classes call each other at C speed only through a `.pxd` that repeats every attribute and
+signature. Deriving it keeps one copy, in plain Python that ruff and mypy read. The rules:
+
+- `int`, `bool` and `float` are C's `long long`, `int` and `double`; `X | None` is `X`.
+- An undecorated class is an extension type, unless it has a base that is not one.
+- A function is a C function, unless it is decorated, special, a generator, holds a closure, or takes
+  keyword-only or variable arguments. If its name starts with an underscore, Python cannot see it.
+- An annotated local, and an annotated module variable that starts with an underscore, are C variables.
+"""
+
+import ast
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+C_TYPES = {"int": "long long", "bool": "bint", "float": "double", "None": "void"}
+BUILTINS = {"str", "bytes", "list", "dict", "tuple", "set"}
+CIMPORTS = "cython.cimports."
+NEEDS_PYTHON_FRAME = (ast.Lambda, ast.GeneratorExp, ast.Yield, ast.YieldFrom, ast.FunctionDef)
+
+
+def classes_of(tree: ast.Module) -> list[ast.ClassDef]:
+    return [node for node in tree.body if isinstance(node, ast.ClassDef) and not node.decorator_list]
+
+
+def extension_types(trees: Sequence[ast.Module]) -> set[str]:
+    bases = {node.name: {ast.unparse(base) for base in node.bases} for tree in trees for node in classes_of(tree)}
+    found: set[str] = set()
+    while more := {name for name in bases.keys() - found if bases[name] <= found}:
+        found |= more
+    return found
+
+
+class Declarations:
+    """The lines of one module's `.pxd`."""
+
+    def __init__(self, tree: ast.Module, all_types: set[str]) -> None:
+        self.tree, self.all_types = tree, all_types
+        self.classes = [node for node in classes_of(tree) if node.name in all_types]
+        self.types = {node.name for node in self.classes}
+        self.structs: set[str] = set()
+
+    def c_type(self, annotation: ast.expr | None) -> str:
+        match annotation:
+            case ast.BinOp(left=left, right=ast.Constant(value=None)) if self.c_type(left) not in C_TYPES.values():
+                return self.c_type(left)
+            case ast.Subscript(value=ast.Name(id=name)) if name in BUILTINS:
+                return name
+            case ast.Name(id=name) if name in BUILTINS or name in self.types or name in self.structs:
+                return name
+        return C_TYPES.get(ast.unparse(annotation), "object") if annotation else "object"
+
+    def imports(self) -> Iterator[str]:
+        yield "cimport cython"
+        for node in self.tree.body:
+            if isinstance(node, ast.ImportFrom) and node.module:
+                from_c = node.module.startswith(CIMPORTS)
+                for name in (alias.name for alias in node.names):
+                    if name[0].isupper() and (from_c or name in self.all_types):
+                        (self.structs if from_c else self.types).add(name)
+                        yield f"from {node.module.removeprefix(CIMPORTS)} cimport {name}"
+
+    def function(self, node: ast.FunctionDef) -> Iterator[str]:
+        inner = [child for statement in node.body for child in ast.walk(statement)]
+        signature = node.args
+        if node.decorator_list or node.name.startswith("__") or signature.kwonlyargs or signature.vararg:
+            return
+        if signature.kwarg or any(isinstance(child, NEEDS_PYTHON_FRAME) for child in inner):
+            return
+        variables = [
+            f"{child.target.id}={self.c_type(child.annotation).replace('long long', 'cython.longlong')}"
+            for child in inner
+            if isinstance(child, ast.AnnAssign) and isinstance(child.target, ast.Name)
+        ]
+        if variables:
+            yield f"@cython.locals({', '.join(variables)})"
+        required = len(signature.args) - len(signature.defaults)
+        parameters = [
+            "self" if each.arg == "self" else f"{self.c_type(each.annotation)} {each.arg}{'=*' * (index >= required)}"
+            for index, each in enumerate(signature.args)
+        ]
+        keyword = "cdef" if node.name.startswith("_") else "cpdef"
+        yield f"{keyword} {self.c_type(node.returns)} {node.name}({', '.join(parameters)})"
+
+    def members(self, node: ast.ClassDef) -> Iterator[str]:
+        for member in node.body:
+            if isinstance(member, ast.AnnAssign):
+                c_type = self.c_type(member.annotation)
+                yield f"cdef {'' if c_type in self.structs else 'public '}{c_type} {ast.unparse(member.target)}"
+            elif isinstance(member, ast.FunctionDef):
+                yield from self.function(member)
+
+    def lines(self) -> Iterator[str]:
+        yield from self.imports()
+        for node in self.classes:
+            yield f"cdef class {node.name}{''.join(f'({ast.unparse(base)})' for base in node.bases)}:"
+            yield from (f"    {line}" for line in list(self.members(node)) or ["pass"])
+        for statement in self.tree.body:
+            if isinstance(statement, ast.FunctionDef):
+                yield from self.function(statement)
+            elif isinstance(statement, ast.AnnAssign) and ast.unparse(statement.target).startswith("_"):
+                yield f"cdef {self.c_type(statement.annotation)} {ast.unparse(statement.target)}"
+
+
+def write_all(sources: Sequence[Path], folder: Path) -> None:
+    trees = [ast.parse(source.read_text()) for source in sources]
+    all_types = extension_types(trees)
+    for source, tree in zip(sources, trees, strict=True):
+        target = folder / source.with_suffix(".pxd")
+        text = "\n".join(Declarations(tree, all_types).lines()) + "\n"
+        # An untouched file spares the modules that depend on it a rebuild.
+        if not target.exists() or target.read_text() != text:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_text(text)

@@ -1,6 +1,7 @@
 """One message with host_copy= on one side, against the same message and then a separate copy to the host."""
 
 import argparse
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -30,8 +31,9 @@ def main() -> None:
                 transfer()
                 array.get(out=host)
 
+            steps: list[Callable[[], None]] = [transfer, partial(transfer, host_copy=host), transfer_then_copy]
             times = []
-            for value, step in enumerate((transfer, partial(transfer, host_copy=host), transfer_then_copy), start=1):
+            for value, step in enumerate(steps, start=1):
                 host.fill(0)
                 array.fill(0 if WORLD.rank else value)
                 times.append(median_us(step if WORLD.rank == copier else transfer, args.iterations))

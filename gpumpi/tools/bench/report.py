@@ -47,7 +47,7 @@ def print_heading(benchmark: Benchmark, context: Mapping[str, Any]) -> None:
     gpus = [(place["host"], place["gpu"]) for place in hardware if place["gpu"]]
     if any(gpus.count(gpu) > 1 for gpu in gpus):
         print("# Ranks share a GPU")
-    print(f"# Size: {benchmark.size_meaning}", flush=True)
+    print(f"# Rows are by {benchmark.size_meaning}", flush=True)
 
 
 def print_row(figures: Sequence[Figure], with_titles: bool) -> None:
@@ -61,7 +61,7 @@ def print_closing(messages: Mapping[str, int], fallbacks: Mapping[str, int], val
         print("# Validation passed")
     carried = ", ".join(f"{protocol} {count}" for protocol, count in messages.items())
     reasons = ", ".join(f"{reason} ({count})" for reason, count in fallbacks.items())
-    print(f"# Device messages by protocol: {carried or 'none'}; fallbacks: {reasons or 'none'}", flush=True)
+    print(f"# Device sends by protocol: {carried or 'none'}; fallbacks: {reasons or 'none'}", flush=True)
 
 
 def write_files(options: Namespace, context: Mapping[str, Any], figures: Sequence[Figure]) -> None:

@@ -148,7 +148,7 @@ def test_receives_match_in_the_order_posted(comm, protocol):
 def test_progress_while_a_rank_is_elsewhere(comm, protocol, busy_rank, elsewhere):
     array = blank(LARGE) if comm.rank else device(pattern(LARGE))
     with one_way(comm, protocol) as counts:
-        request = (comm.Irecv if comm.rank else comm.Isend)(array, 1 - comm.rank)
+        request = (comm.Irecv if comm.rank else comm.Isend)(array, 1 - comm.rank, 1)
         if comm.rank != busy_rank:
             request.Wait()
         if elsewhere == "collective":

@@ -87,10 +87,12 @@ def test_segments_of_unrelated_arrays_and_views(comm, protocol):
 
 
 def test_segments_move_in_one_launch(comm):
-    array, counts = blank((256, 32)) if comm.rank else device(pattern((256, 32))), Counts()
-    transfer(comm, *[gpumpi.Segments([array[row, : 1 + row % 13] for row in range(256)])] * 2)
+    # Between ranks that take turns on a GPU, up to 256 pieces go by the copy engines to spare a context switch.
+    values = pattern((500, 32))
+    array, counts = blank(values.shape) if comm.rank else device(values), Counts()
+    transfer(comm, *[gpumpi.Segments([array[row, : 1 + row % 13] for row in range(500)])] * 2)
     assert (counts["copies", "kernel_launches"], device_calls(counts)) == (1, 1)
-    assert np.array_equal(fetch(array)[:, 0], pattern((256, 32))[:, 0])
+    assert np.array_equal(fetch(array)[:, 0], values[:, 0])
 
 
 @pytest.mark.parametrize("kind", HOST_KINDS)

@@ -157,7 +157,7 @@ def test_probed_message_does_not_outlive_its_communicator(comm):
         duplicate = comm.Dup()
         assert not duplicate.Iprobe()
         comm.Barrier()
-        duplicate.Send(pattern(TOKEN), 1) if comm.rank == 0 else duplicate.Probe(0)
+        duplicate.Send(pattern(TOKEN), 1) if comm.rank == 0 else duplicate.Probe(0, 0, MPI.Status())
         duplicate.Free()
 
 

@@ -101,6 +101,18 @@ def test_without_thread_multiple_all_is_eager(launch):
     assert launch.script(start + EXCHANGE).stdout == "eager\n"
 
 
+def test_without_thread_multiple_wrap_refuses_a_device_irecv(launch):
+    source = """
+        import cupy, mpi4py
+        mpi4py.rc.thread_level = "funneled"
+        import gpumpi
+        gpumpi.wrap(mpi4py.MPI.COMM_WORLD).Irecv(cupy.empty(8))
+    """
+    job = launch.script(source, ranks=None, check=False)
+    assert job.returncode == 1
+    assert "THREAD_MULTIPLE" in job.stderr.splitlines()[-1]
+
+
 def test_eager_alone_talks_to_a_program_without_gpumpi(launch):
     source = """
         import numpy

@@ -57,8 +57,12 @@ def check_against_pack(comm, datatype, count, protocol):
     origin = max(-datatype.true_lb, 0)
     size = origin + (count - 1) * datatype.extent + datatype.true_ub + 16
     values, packed, expected = pattern(size), np.empty(count * datatype.size, np.uint8), blank(size, "host")
-    mpi4py.MPI.COMM_SELF.Sendrecv([values[origin:], count, datatype], 0, 0, [packed, MPI.PACKED])
-    mpi4py.MPI.COMM_SELF.Sendrecv([packed, MPI.PACKED], 0, 0, [expected[origin:], count, datatype])
+    # mpi4py takes the count from the buffer's length.
+    source, image = (
+        MPI.buffer.fromaddress(each.ctypes.data + origin, count * datatype.extent) for each in (values, expected)
+    )
+    assert mpi4py.MPI.Datatype.Pack(datatype, source, packed, 0, comm) == packed.size
+    mpi4py.MPI.Datatype.Unpack(datatype, packed, 0, image, comm)
     flat, target = blank(packed.size), blank(size)
     with one_way(comm, protocol, packed.size, messages=2):
         transfer(comm, [device(values)[origin:], count, datatype], [flat, MPI.PACKED])

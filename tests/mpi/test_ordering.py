@@ -1,6 +1,7 @@
 """Stream order, no overtaking, progress, and who waits for whom."""
 
 import contextlib
+import threading
 import time
 
 import cupy
@@ -37,13 +38,13 @@ def warm(comm, protocol):
 
 def chosen_stream(how):
     """The stream, the context in which to call gpumpi, and the keywords that together select it."""
-    stream = cupy.cuda.Stream.null if how == "default" else side_stream()
-    if how == "current":
-        return stream, stream, {}
-    return stream, contextlib.nullcontext(), {"default": {}, "keyword": {"stream": stream}}[how]
+    stream = {"default": cupy.cuda.Stream.null, "per-thread": cupy.cuda.Stream.ptds}.get(how, side_stream())
+    if how in ("keyword", "handle"):
+        return stream, contextlib.nullcontext(), {"stream": stream if how == "keyword" else stream.ptr}
+    return stream, stream, {}
 
 
-@pytest.mark.parametrize("how", ["default", "current", "keyword"])
+@pytest.mark.parametrize("how", ["default", "current", "per-thread", "keyword", "handle"])
 def test_send_sees_work_queued_before_it(comm, protocol, warm, how):
     stream, context, keywords = chosen_stream(how)
     for size in [64, LARGE]:
@@ -62,7 +63,7 @@ def test_send_sees_work_queued_before_it(comm, protocol, warm, how):
         assert_holds(array, pattern(size))
 
 
-@pytest.mark.parametrize("how", ["default", "current", "keyword"])
+@pytest.mark.parametrize("how", ["default", "current", "per-thread", "keyword"])
 def test_receive_writes_after_work_queued_before_it(comm, protocol, warm, how):
     stream, context, keywords = chosen_stream(how)
     for size in [64, LARGE]:
@@ -129,6 +130,25 @@ def test_nothing_overtakes_a_send_that_waits_for_its_stream(comm, protocol, warm
         assert status.tag == tag
         assert_holds(target, padded(pattern(length, tag), LARGE))
     assert comm.recv(None, 0, MPI.ANY_TAG) == {"pickled": 4}
+
+
+@pytest.mark.parametrize("later", ["Send", "send", "Sendrecv"])
+def test_blocking_host_send_does_not_overtake(comm, later):
+    warm_up(comm)
+    array, status = blank(64) if comm.rank else device(pattern(64)), MPI.Status()
+    if comm.rank == 0:
+        with Gate(side_stream()) as gate:
+            request = comm.Isend(array, 1, 1, stream=side_stream())
+            opener = threading.Timer(0.03, gate.open)
+            opener.start()
+            getattr(comm, later)(pattern(8), 1, 2, *[None, MPI.PROC_NULL] * (later == "Sendrecv"))
+            opener.join()
+        request.Wait()
+        return
+    comm.Recv(array, 0, MPI.ANY_TAG, status)
+    assert status.tag == 1
+    assert_holds(array, pattern(64))
+    comm.Recv(blank(1000, "host"), 0, 2)
 
 
 def test_receives_match_in_the_order_posted(comm, protocol):

@@ -207,6 +207,7 @@ def test_the_mpi4py_baseline_runs_on_a_cuda_aware_library(launch):
         ("latency --json missing/a.json", {}, "rank 0: cannot write"),
         ("latency --plot a.txt", {}, "image format"),
         ("latency D D --baseline mpi4py", {"GPUMPI_CUDA_AWARE": "no"}, "needs a CUDA-aware MPI"),
+        ("latency D D --protocol aware", {"GPUMPI_CUDA_AWARE": "no"}, "needs a CUDA-aware MPI"),
         ("latency D D --protocol p2p", {"GPUMPI_PROTOCOLS": "^p2p"}, "not allowed by GPUMPI_PROTOCOLS"),
         ("latency H D", {"EMULATOR_GPUS": 0, "CUDA_VISIBLE_DEVICES": ""}, "rank 1: device buffers need a GPU"),
     ],

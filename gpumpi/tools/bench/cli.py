@@ -5,10 +5,10 @@ import traceback
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from gpumpi._runtime import forcing
 from mpi4py import MPI
 
 from gpumpi._library.awareness import cuda_support
+from gpumpi._runtime import forcing
 from gpumpi.tools.bench import report
 from gpumpi.tools.bench.context import describe, traffic
 from gpumpi.tools.bench.errors import BenchError, together
@@ -34,6 +34,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _check_library(job: Job) -> None:
+    support = cuda_support()
+    need_awareness = {
+        "the mpi4py baseline": "mpi4py" in job.options.baseline,
+        "--protocol aware": job.options.protocol == "aware",
+    }
+    for feature, wanted in need_awareness.items():
+        if wanted and job.memory.on_device and not support.aware:
+            raise BenchError(f"{feature} needs a CUDA-aware MPI library: {support.reason}")
+
+
 def _run(arguments: Sequence[str]) -> None:
     rank, ranks = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
     with together():
@@ -43,8 +54,7 @@ def _run(arguments: Sequence[str]) -> None:
     job = Job(options, open_memory(options.memory[2 * rank >= ranks]))
     context = describe(job, [PROGRAM, *arguments])
     with together():
-        if "mpi4py" in options.baseline and job.memory.on_device and not (support := cuda_support()).aware:
-            raise BenchError(f"the mpi4py baseline needs a CUDA-aware MPI library: {support.reason}")
+        _check_library(job)
     if rank == 0:
         report.print_heading(options.benchmark, context)
     with forcing(options.protocol) if options.protocol else nullcontext():

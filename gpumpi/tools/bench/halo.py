@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product, repeat
 
-import gpumpi.MPI
 import numpy as np
 from mpi4py import MPI
 
+import gpumpi.MPI
 from gpumpi.tools.bench.job import Arrival, Benchmark, Figure, Job, Trial
 from gpumpi.tools.bench.links import Link, Message
 from gpumpi.tools.bench.memory import Array

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import gpumpi.MPI
 import numpy as np
 from mpi4py import MPI
 
+import gpumpi.MPI
 from gpumpi.tools.bench.memory import Array, Memory
 
 Message = tuple[Array, int, int]  # buffer, peer, tag

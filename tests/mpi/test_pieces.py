@@ -39,22 +39,24 @@ def split(array, seed, pieces):
 def test_operations_posted_together_share_launches(comm, kind, persistent):
     values = pattern((64, 16, 8), dtype=np.int64)
     array = blank(values.shape, kind, np.int64) if comm.rank else place(kind, values)
-    views, peer = [block[:, 0] for block in (array[tag] for tag in range(64))], 1 - comm.rank
-    name = [["Isend", "Irecv"], ["Send_init", "Recv_init"]][persistent][comm.rank]
-    if comm.rank == 1:
-        comm.Barrier()
-    with one_way(comm, "eager", 128, messages=64) as counts:
-        requests = [getattr(comm, name)(view, peer, tag) for tag, view in enumerate(views)]
-        if persistent:
-            MPI.Prequest.Startall(requests)
-        MPI.Request.Waitall(requests)
-    if comm.rank == 0:
-        comm.Barrier()
-    # The progress thread may send a batch off early, so the bound is loose.
-    assert 1 <= device_calls(counts) <= 16
+    views, calls = [array[tag, :, 0] for tag in range(64)], []
+    post = getattr(comm, [["Isend", "Irecv"], ["Send_init", "Recv_init"]][persistent][comm.rank])
+    for _ in range(6):
+        if comm.rank == 1:
+            comm.Barrier()
+        with one_way(comm, "eager", 128, messages=64) as counts:
+            requests = [post(view, 1 - comm.rank, tag) for tag, view in enumerate(views)]
+            if persistent:
+                MPI.Prequest.Startall(requests)
+            MPI.Request.Waitall(requests)
+        if comm.rank == 0:
+            comm.Barrier()
+        calls.append(device_calls(counts))
+        for request in requests:
+            request.free()
+    # When a rank loses its core while it posts, the progress thread sends a batch off early: hence the best round.
+    assert 1 <= min(calls) <= 8
     assert np.array_equal(fetch(array)[:, :, 0], values[:, :, 0])
-    for request in requests:
-        request.free()
 
 
 @pytest.mark.parametrize("pieces, size", [(3, 100), (40, LARGE), (1500, LARGE)])

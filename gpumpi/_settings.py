@@ -4,8 +4,11 @@ import difflib
 import math
 import os
 import re
+import signal
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import TracebackType
 from typing import Any
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -104,4 +107,21 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
     return Settings(**values)
 
 
+def report_briefly_in_tools() -> None:
+    """The package reads its settings before a tool's `main` starts, so `main` cannot catch the error."""
+    program = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-m"] else os.path.basename("".join(sys.argv[:1]))
+    if tool := re.fullmatch(r"gpumpi(?:-|\.tools\.)(bench|info|tune)", program):
+
+        def report(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+            if isinstance(error, SettingError):
+                sys.stderr.write(f"gpumpi-{tool[1]}: error: {error}\n")
+                # MPI's finalisation would wait for ever for ranks whose own settings are fine.
+                signal.alarm(3)
+            else:
+                sys.__excepthook__(kind, error, traceback)
+
+        sys.excepthook = report
+
+
+report_briefly_in_tools()
 settings = read_settings(os.environ)

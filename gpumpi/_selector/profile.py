@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -130,6 +131,18 @@ def dump(profile: Profile) -> str:
     for name, pairs in profile.chunks.items():
         lines.append(f"{name} = {json.dumps([list(map(format_size, pair)) for pair in pairs])}")
     return "\n".join(lines) + "\n"
+
+
+def save(profile: Profile, path: Path) -> None:
+    """Atomically: a job that starts meanwhile reads the old profile or the new one."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        draft.write_text(dump(profile), "utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 BUILT_IN = load(Path(__file__).with_name("builtin.toml"))

@@ -1,0 +1,293 @@
+"""Measure the protocols and chunk sizes between two ranks, and write the best into a profile that gpumpi then loads.
+
+Run it as `mpiexec -n 2 gpumpi-tune`, once for each placement of ranks that matters: a run tunes the route between
+its two ranks, and keeps what the profile says about the others.
+"""
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from gpumpi import MPI
+from gpumpi._device.cuda import DeviceError
+from gpumpi._protocols.registry import PROTOCOLS
+from gpumpi._selector import profile
+from gpumpi._selector.profile import ANY_SIZE, BUILT_IN, BySize, Profile, T, format_size
+from gpumpi._selector.selector import hardware_of
+from gpumpi._selector.table import value_at
+from gpumpi._settings import ALWAYS_EAGER, KIB, MIB, PROTOCOL_NAMES, SettingError, parse_size, settings
+from gpumpi.tools import trials
+from gpumpi.tools.bench import ping_pong_latency
+
+PROGRAM = "gpumpi-tune"
+SMALLEST_SIZE, LARGEST_SIZE = 2 * ALWAYS_EAGER, 64 * MIB
+# A larger eager message lands in pageable memory. A ping-pong, which reuses one warm landing, hides what that costs.
+LARGEST_EAGER = 32 * KIB
+SMALLEST_CHUNK = 32 * KIB
+ROUND_SECONDS = 0.008
+# Once the best message takes this long, the pipeline is full, and larger ones would only cost time.
+SLOW_SECONDS = 0.02
+MARGIN = 0.05
+
+
+class TuneError(Exception):
+    """Raised on all ranks at once."""
+
+
+class Choice(NamedTuple):
+    protocol: str
+    chunk_size: int | None = None
+
+
+# For one message size: each choice's one-way seconds in each round.
+Timings = Mapping[Choice, Sequence[float]]
+
+
+def wins_clearly(challenger: Sequence[float], holder: Sequence[float]) -> bool:
+    """Noise only ever adds time, so the challenger's usual round must beat the holder's best."""
+    return median(challenger) < (1 - MARGIN) * min(holder)
+
+
+def built_in_chunk(protocol: str, size: int) -> int | None:
+    return value_at(BUILT_IN.chunks[protocol], size) if protocol in BUILT_IN.chunks else None
+
+
+def choices(protocol: str, size: int) -> list[Choice]:
+    """The built-in chunk size, and those near it that cut this message differently."""
+    usual = built_in_chunk(protocol, size)
+    if usual is None:
+        return [Choice(protocol)] if size <= LARGEST_EAGER else []
+    largest = min(size, max(each.largest_chunk for each in PROTOCOLS if each.name == protocol))
+    near = {min(int(usual * factor), largest) for factor in (0.25, 0.5, 2, 4)} - {min(usual, largest)}
+    return [Choice(protocol, chunk) for chunk in (usual, *sorted(near)) if chunk >= SMALLEST_CHUNK]
+
+
+def best_choices(size: int, timings: Timings) -> dict[str, Choice]:
+    """For each protocol that was measured."""
+    best = {}
+    for protocol in dict.fromkeys(choice.protocol for choice in timings):
+        quickest = min((each for each in timings if each.protocol == protocol), key=lambda each: median(timings[each]))
+        usual = Choice(protocol, built_in_chunk(protocol, size))
+        best[protocol] = quickest if usual not in timings or wins_clearly(timings[quickest], timings[usual]) else usual
+    return best
+
+
+def ranking(route: str, size: int, timings: Timings) -> tuple[str, ...]:
+    """The built-in order, in which measured protocols trade places where one wins clearly."""
+    seconds = {protocol: timings[choice] for protocol, choice in best_choices(size, timings).items()}
+    rows = BUILT_IN.routes[route]
+    usual = list(dict.fromkeys([*value_at(rows, size), *value_at(rows, ANY_SIZE), "eager"]))
+    left, order = [name for name in usual if name in seconds], []
+    while left:
+        quickest = min(left, key=lambda name: median(seconds[name]))
+        order.append(next(name for name in left if not wins_clearly(seconds[quickest], seconds[name])))
+        left.remove(order[-1])
+    # What could not be measured this time keeps its place: another job may be able to use it.
+    places = iter(order)
+    names = [next(places) if name in seconds else name for name in usual]
+    return tuple(name for name in names if name != "eager" or order[:1] == ["eager"])
+
+
+def spread(measured: Mapping[int, T], beyond: BySize[T]) -> BySize[T]:
+    """Each value holds up to halfway to the next size. Past the last one, `beyond` does."""
+    rows = [(size if size == LARGEST_EAGER else size * 3 // 2, value) for size, value in measured.items()]
+    if LARGEST_SIZE in measured:
+        rows[-1] = (ANY_SIZE, rows[-1][1])
+    rows += [row for row in beyond if row[0] > rows[-1][0]]
+    return tuple(row for row, after in zip(rows, [*rows[1:], None], strict=True) if not after or after[1] != row[1])
+
+
+def tuned(base: Profile, route: str, results: Mapping[int, Timings]) -> Profile:
+    """`base`, with what was measured on this route."""
+    rankings = {size: ranking(route, size, timings) for size, timings in results.items()}
+    routes = base.routes | {route: spread(rankings, (BUILT_IN.routes | base.routes)[route])}
+    best = {size: best_choices(size, timings) for size, timings in results.items()}
+    chunks = dict(base.chunks)
+    for protocol, rows in (BUILT_IN.chunks | base.chunks).items():
+        # All routes share a protocol's chunk sizes, and these two matter most between nodes.
+        if protocol in ("staged", "aware") and route != "network" and "network" in base.routes:
+            continue
+        if found := {size: each[protocol].chunk_size or 0 for size, each in best.items() if protocol in each}:
+            chunks[protocol] = spread(found, rows)
+    return Profile(routes, chunks, base.hardware)
+
+
+class Meter:
+    """Every method is collective, and gives the same on both ranks."""
+
+    def __init__(self, pair: MPI.Comm, device: trials.Device, route: str, rounds: int) -> None:
+        self.pair, self.device, self.rounds = pair, device, rounds
+        self.left_out: dict[str, str] = {}
+        for protocol in PROTOCOL_NAMES:
+            if reason := next(filter(None, pair.allgather(trials.obstacle(protocol, route))), None):
+                self.left_out[protocol] = reason
+            else:
+                self.check(protocol)
+        self.protocols = [protocol for protocol in PROTOCOL_NAMES if protocol not in self.left_out]
+        if self.protocols == ["eager"]:
+            reasons = "; ".join(f"{protocol}: {reason}" for protocol, reason in self.left_out.items())
+            raise TuneError(f"only eager is usable, so there is nothing to choose ({reasons})")
+
+    def check(self, protocol: str) -> None:
+        with trials.trying(self.pair, protocol) as traffic:
+            intact = trials.exchange_fresh_data(self.pair, self.device, SMALLEST_SIZE)
+        if not intact:
+            raise TuneError(f"{protocol} delivered wrong data")
+        if detour := traffic.detour(protocol):
+            self.left_out[protocol] = detour
+
+    def time(self, choice: Choice, size: int, iterations: int) -> float | None:
+        """None if another protocol carried any of the data."""
+        with trials.trying(self.pair, *choice) as traffic:
+            outgoing, incoming = self.device.outgoing[:size], self.device.incoming[:size]
+            seconds = ping_pong_latency(self.pair, outgoing, incoming, iterations, warmup=1)
+        if detour := traffic.detour(choice.protocol):
+            self.left_out.setdefault(choice.protocol, f"at {format_size(size)}, {detour}")
+            return None
+        return seconds
+
+    def measure(self, size: int) -> Timings:
+        # The first run also grows the pools, so it only sets the number of iterations.
+        first = {each: self.time(each, size, 2) for name in self.protocols for each in choices(name, size)}
+        iterations = {each: math.ceil(ROUND_SECONDS / (2 * seconds)) for each, seconds in first.items() if seconds}
+        timings: dict[Choice, list[float]] = {choice: [] for choice in iterations}
+        # In turns, so that a slow spell of the machine hits all choices alike.
+        for _ in range(self.rounds):
+            for choice in list(timings):
+                if seconds := self.time(choice, size, iterations[choice]):
+                    timings[choice].append(seconds)
+                else:
+                    del timings[choice]
+        return timings
+
+    def climb(self, sizes: Iterable[int]) -> dict[int, Timings]:
+        results = {}
+        for size in sizes:
+            if timings := self.measure(size):
+                results[size] = timings
+                if size >= MIB and min(map(min, timings.values())) > SLOW_SECONDS:
+                    break
+        if not results:
+            raise TuneError("no protocol carried its data; gpumpi-info says why")
+        return results
+
+
+def summary(route: str, results: Mapping[int, Timings], protocols: Sequence[str]) -> str:
+    lines = [f"{'size':>8}" + "".join(f"{protocol:>20}" for protocol in protocols) + "  selected"]
+    for size, timings in results.items():
+        best = best_choices(size, timings)
+        cells = dict.fromkeys(protocols, "-")
+        for name, choice in best.items():
+            chunked = f"({format_size(choice.chunk_size)}) " if choice.chunk_size and choice.chunk_size < size else ""
+            cells[name] = f"{chunked}{median(timings[choice]) * 1e6:.1f}"
+        selected = next(name for name in ranking(route, size, timings) if name in best)
+        lines.append(f"{format_size(size):>8}" + "".join(f"{cell:>20}" for cell in cells.values()) + f"  {selected}")
+    return "\n".join(["One-way latency in microseconds, after the chunk size where there are several chunks:", *lines])
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    loaded = profile.chosen_path(settings.profile) or profile.default_path()
+    parser = argparse.ArgumentParser(PROGRAM, description=__doc__)
+    add = parser.add_argument
+    add("-o", "--output", type=Path, default=loaded, metavar="PATH", help="the profile (default: %(default)s)")
+    add("-m", "--max-size", default=format_size(LARGEST_SIZE), metavar="SIZE", help="largest message (%(default)s)")
+    add("-r", "--rounds", type=int, default=5, metavar="N", help="timings of each choice (default: %(default)s)")
+    options = parser.parse_args(arguments)
+    try:
+        options.max_size = parse_size(options.max_size, SMALLEST_SIZE, LARGEST_SIZE)
+    except ValueError as error:
+        parser.error(f"--max-size {options.max_size}: {error}")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    options.output = options.output.expanduser()
+    return options
+
+
+def base_profile(path: Path, hardware: dict[str, str]) -> Profile:
+    """What is kept of the file that is there."""
+    try:
+        existing = profile.parse(path.read_text("utf-8-sig"))
+    except FileNotFoundError:
+        return Profile(hardware=hardware)
+    except (OSError, ValueError) as error:
+        raise SettingError(f"{path} is no profile ({error}), and was left alone: move it, or use -o") from None
+    if all(value.casefold() == hardware[key].casefold() for key, value in existing.hardware.items()):
+        return Profile(existing.routes, existing.chunks, hardware)
+    return Profile(hardware=hardware)
+
+
+def check_output(path: Path, hardware: dict[str, str]) -> None:
+    base_profile(path, hardware)
+    folder = next(each for each in path.resolve().parents if each.exists())
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise SettingError(f"cannot write {path}: {folder} is not writable")
+
+
+def raise_together(problem: str | None) -> None:
+    problems = MPI.COMM_WORLD.allgather(problem)
+    for rank, each in enumerate(problems):
+        if each is not None:
+            raise TuneError(each if rank == 0 else f"rank {rank}: {each}")
+
+
+def run(options: argparse.Namespace) -> None:
+    world, problem = MPI.COMM_WORLD, None
+    leads = world.rank == 0
+    if world.size != 2:
+        raise TuneError(f"it needs 2 ranks, not {world.size}: run `mpiexec -n 2 {PROGRAM}`")
+    try:
+        device = trials.Device(trials.local_rank(), options.max_size)
+        hardware = hardware_of(device.hardware.name)
+        if leads:
+            check_output(options.output, hardware)
+    except DeviceError as error:
+        problem = f"it needs a GPU for each rank: {error}"
+    except SettingError as error:
+        problem = str(error)
+    raise_together(problem)
+    route = trials.find_route(world, device)
+    meter = Meter(world, device, route, options.rounds)
+    sizes = [SMALLEST_SIZE << step for step in range((options.max_size // SMALLEST_SIZE).bit_length())]
+    if leads:
+        print(f"Route {route} ({trials.ROUTE_MEANINGS[route]}) on {', '.join(hardware.values())}", flush=True)
+    with tqdm(sizes, desc="measuring", unit="size", disable=not leads) as progress:
+        results = meter.climb(progress)
+    if leads:
+        print(summary(route, results, meter.protocols))
+        for protocol, reason in meter.left_out.items():
+            print(f"Left out {protocol}: {reason}")
+        try:
+            # Read anew: a run on another route may have written it meanwhile.
+            profile.save(tuned(base_profile(options.output, hardware), route, results), options.output)
+        except (SettingError, OSError) as error:
+            problem = f"cannot write {options.output}: {error}"
+    raise_together(problem)
+    if leads:
+        found = options.output.resolve() == profile.default_path().resolve() and settings.profile is None
+        print(f"Wrote {options.output}" + ("" if found else f"; it applies with GPUMPI_PROFILE={options.output}"))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Collective. Returns the exit status, which is the same on every rank."""
+    options = parse(arguments)
+    with trials.ending_the_job_on_errors(PROGRAM):
+        try:
+            run(options)
+        except TuneError as error:
+            if MPI.COMM_WORLD.rank == 0:
+                print(f"{PROGRAM}: error: {error}", file=sys.stderr, flush=True)
+            # A launcher may end the whole job at the first rank that fails.
+            MPI.COMM_WORLD.Barrier()
+            return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,28 @@
+from typing import overload
+
+from mpi4py import MPI as _plain
+
+from gpumpi import MPI
+from gpumpi._buffers.segments import Segments
+from gpumpi._device.cuda import DeviceError
+from gpumpi._memory.pinned_arrays import empty_pinned
+from gpumpi._settings import SettingError
+from gpumpi._stats import stats
+
+__version__: str
+__all__ = ["MPI", "DeviceError", "Segments", "SettingError", "empty_pinned", "stats", "wrap"]
+
+@overload
+def wrap(comm: _plain.Cartcomm) -> MPI.Cartcomm: ...
+@overload
+def wrap(comm: _plain.Graphcomm) -> MPI.Graphcomm: ...
+@overload
+def wrap(comm: _plain.Distgraphcomm) -> MPI.Distgraphcomm: ...
+@overload
+def wrap(comm: _plain.Topocomm) -> MPI.Topocomm: ...
+@overload
+def wrap(comm: _plain.Intracomm) -> MPI.Intracomm: ...
+@overload
+def wrap(comm: _plain.Intercomm) -> MPI.Intercomm: ...
+@overload
+def wrap(comm: _plain.Comm) -> MPI.Comm: ...

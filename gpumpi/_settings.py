@@ -7,7 +7,9 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from fractions import Fraction
 from types import TracebackType
 from typing import Any
 
@@ -27,7 +29,7 @@ def parse_size(text: str, least: int = 0, most: int = 1 << 60) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", text.strip().lower().replace("_", ""))
     if not match or (match[2] is None and "." in match[1]):
         raise ValueError("expected a size such as 4096, 512K or 64MiB")
-    size = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+    size = int(Fraction(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
     if not least <= size <= most:
         raise ValueError(f"must be at least {least} bytes" if size < least else f"must be at most {most} bytes")
     return size
@@ -51,11 +53,18 @@ def parse_switch(text: str) -> bool:
     return text.lower() in ("1", "on", "yes", "true")
 
 
+def parse_awareness(text: str) -> bool | None:
+    try:
+        return None if text.lower() == "auto" else parse_switch(text)
+    except ValueError:
+        raise ValueError("expected auto, yes or no") from None
+
+
 def parse_seconds(text: str) -> float:
-    seconds = float(text.lower().removesuffix("s"))
-    if not 0 <= seconds < math.inf:
-        raise ValueError("expected a number of seconds, or 0 for never")
-    return seconds
+    with suppress(ValueError):
+        if 0 <= (seconds := float(text.lower().removesuffix("s"))) < math.inf:
+            return seconds
+    raise ValueError("expected a number of seconds, or 0 for never")
 
 
 @dataclass(frozen=True)
@@ -83,7 +92,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "GPUMPI_OUTBOX_LIMIT": parse_size,
     "GPUMPI_DIRECT": parse_switch,
     "GPUMPI_REGISTER": parse_switch,
-    "GPUMPI_CUDA_AWARE": lambda text: None if text.lower() == "auto" else parse_switch(text),
+    "GPUMPI_CUDA_AWARE": parse_awareness,
     "GPUMPI_PROFILE": str,
     "GPUMPI_STALL_WARNING": parse_seconds,
     "GPUMPI_NVTX": parse_switch,
@@ -116,7 +125,7 @@ def report_briefly_in_tools() -> None:
             if isinstance(error, SettingError):
                 sys.stderr.write(f"gpumpi-{tool[1]}: error: {error}\n")
                 # MPI's finalisation would wait for ever for ranks whose own settings are fine.
-                signal.alarm(3)
+                signal.alarm(2)
             else:
                 sys.__excepthook__(kind, error, traceback)
 

@@ -46,7 +46,12 @@ def known(name: object, names: Iterable[str], where: str) -> str:
 
 
 def table_of(value: Any, keys: Iterable[str], where: str) -> dict[str, Any]:
-    return {known(key, keys, where): item for key, item in expect(value, dict, where).items()}
+    table = {}
+    for key, item in expect(value, dict, where).items():
+        if (name := known(key, keys, where)) in table:
+            raise ValueError(f"{where}: {name!r} is there twice")
+        table[name] = item
+    return table
 
 
 def by_size(rows: Iterable[tuple[object, T]], where: str) -> BySize[T]:
@@ -65,9 +70,10 @@ def by_size(rows: Iterable[tuple[object, T]], where: str) -> BySize[T]:
 def parse_route(rows: Any, where: str) -> BySize[tuple[str, ...]]:
     entries = []
     for row in (table_of(each, ("up_to", "protocols"), where) for each in expect(rows, list, where)):
-        names = tuple(
-            known(name, PROTOCOL_NAMES, where) for name in expect(row.get("protocols"), list, f"{where}.protocols")
-        )
+        listed = row.get("protocols")
+        if isinstance(listed, str):  # as in GPUMPI_PROTOCOLS
+            listed = listed.replace(",", " ").split()
+        names = tuple(known(name, PROTOCOL_NAMES, where) for name in expect(listed, list, f"{where}.protocols"))
         if not names:
             raise ValueError(f"{where}.protocols is empty")
         entries.append((row.get("up_to", "any"), names))
@@ -83,12 +89,16 @@ def parse_chunks(rows: Any, where: str) -> BySize[int]:
 
 
 def parse(text: str) -> Profile:
-    document = {key.lower(): value for key, value in tomllib.loads(text).items()}
+    try:
+        written = tomllib.loads(text)
+    except RecursionError:
+        raise ValueError("its lists are nested too deeply") from None
+    document = {key.lower(): value for key, value in written.items()}
     if str(document.get("version")).strip() != str(VERSION):
         raise ValueError(
             f"its version is {document.get('version', 'missing')}, and this gpumpi reads version {VERSION}"
         )
-    table_of(document, ("version", "hardware", "routes", "chunks"), "the top level")
+    table_of(written, ("version", "hardware", "routes", "chunks"), "the top level")
     routes = table_of(document.get("routes", {}), ROUTES, "routes")
     chunks = table_of(document.get("chunks", {}), PROTOCOL_NAMES[1:], "chunks")
     hardware = table_of(document.get("hardware", {}), ("gpu", "mpi"), "hardware")
@@ -99,9 +109,16 @@ def parse(text: str) -> Profile:
     )
 
 
-def load(path: Path) -> Profile:
+def read(path: Path) -> Profile:
     try:
         return parse(path.read_text("utf-8-sig"))
+    except UnicodeError:
+        raise ValueError("it is not text in UTF-8") from None
+
+
+def load(path: Path) -> Profile:
+    try:
+        return read(path)
     except (OSError, ValueError) as error:
         raise SettingError(f"the profile {path} cannot be used: {error}. GPUMPI_PROFILE=none ignores it") from None
 
@@ -123,7 +140,7 @@ def format_size(size: int) -> str:
 def dump(profile: Profile) -> str:
     """JSON's strings and arrays are TOML's too."""
     lines = [f"version = {VERSION}", "", "[hardware]"]
-    lines += [f"{key} = {json.dumps(value)}" for key, value in profile.hardware.items()]
+    lines += [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in profile.hardware.items()]
     for route, rows in profile.routes.items():
         for size, names in rows:
             lines += ["", f"[[routes.{route}]]", f'up_to = "{format_size(size)}"', f"protocols = {json.dumps(names)}"]

@@ -40,6 +40,7 @@ class Device:
             raise cuda.DeviceError("CUDA sees no GPU")
         self.ordinal = local_rank % count
         self.hardware = cuda.describe(self.ordinal)
+        selector.check_hardware(self.hardware.name)
         self.context = cuda.Context(self.ordinal)
         self.context.adopt_thread()
         self.stream = self.context.new_stream()

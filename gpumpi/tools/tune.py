@@ -213,7 +213,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 def base_profile(path: Path, hardware: dict[str, str]) -> Profile:
     """What is kept of the file that is there."""
     try:
-        existing = profile.parse(path.read_text("utf-8-sig"))
+        existing = profile.read(path)
     except FileNotFoundError:
         return Profile(hardware=hardware)
     except (OSError, ValueError) as error:

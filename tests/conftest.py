@@ -2,6 +2,7 @@
 
 import importlib.machinery
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
@@ -30,6 +31,7 @@ if not launching.BUILT_IN_PLACE:
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="test on the real GPU, not on the emulated one")
+    parser.addoption("--long", action="store_true", help="run many more random programs, failures and messages")
 
 
 def pytest_configure(config):
@@ -65,3 +67,14 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def launch(request, tmp_path):
     return launching.Launcher(request.config.getoption("--gpu"), tmp_path)
+
+
+@pytest.fixture
+def long(request):
+    return request.config.getoption("--long")
+
+
+@pytest.fixture
+def with_support(launch):
+    """Variables that let a job's program `import support`, the helpers of tests/mpi."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [launch.environment({}).get("PYTHONPATH"), str(MPI_TESTS)]))}

@@ -1,0 +1,231 @@
+"""Makes each driver call of an exchange fail in turn, on one of two ranks. Runs on the emulated device.
+
+A call must deliver the right bytes or raise, and the other rank must come through too.
+Every run starts cold, so the calls that are made only at first use fail as well.
+"""
+
+import argparse
+import collections
+import contextlib
+import faulthandler
+import itertools
+import json
+import re
+import sys
+from pathlib import Path
+
+import emulated_driver
+import mpi4py.MPI
+import numpy as np
+import support
+
+import gpumpi
+from gpumpi import MPI
+from gpumpi._copying.copier import copiers
+from gpumpi._device.gpu import gpus
+from gpumpi._engine.progress import progress
+from gpumpi._memory.mappings import mappings
+from gpumpi._memory.pools import pools
+from gpumpi._protocols.job import job
+from gpumpi._protocols.registry import PROTOCOLS
+from gpumpi._runtime import forcing
+
+DRIVER_SOURCE = (Path(__file__).parents[1] / "emulator" / "native" / "driver.cpp").read_text()
+FUNCTIONS = sorted(set(re.findall(r"(?:ENTRY|ENTRY_AS|EARLY)\((cu\w+)", DRIVER_SOURCE)))
+# These surround other calls or poll, so there are very many of them, all alike.
+REPETITIVE = {"cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent", "cuEventQuery", "cuStreamQuery"}
+CHUNK = 4096
+SIZE = 2 * CHUNK + 24
+SECONDS_PER_RUN = 15
+plain = mpi4py.MPI.COMM_WORLD
+comm = MPI.COMM_WORLD
+peer = 1 - comm.rank
+
+
+class Run:
+    """One pass through a scenario. It goes on after an error, as its peer does."""
+
+    def __init__(self, seed):
+        self.seeds, self.errors = itertools.count(100 * seed, 2), []
+
+    def arrays(self, size=SIZE, step=1, kind="device"):
+        """What this rank sends, where it receives, and a check that the peer's bytes are there."""
+        seed = next(self.seeds)
+        source, target = (
+            support.device(support.pattern(size * step, seed + comm.rank)),
+            support.blank(size * step, kind),
+        )
+        expected = np.full(size * step, support.BLANK, np.uint8)
+        expected[::step] = support.pattern(size * step, seed + peer)[::step]
+        return source[::step], target[::step], lambda: support.assert_holds(target, expected)
+
+    @contextlib.contextmanager
+    def attempt(self):
+        try:
+            yield
+        except (gpumpi.DeviceError, MemoryError) as error:
+            self.errors.append(str(error))
+
+    def one_way(self, source, target, check):
+        with self.attempt():
+            support.transfer(comm, source, target)
+            if comm.rank:
+                check()
+
+    def blocking(self):
+        arrays = self.arrays()
+        for each in (arrays, arrays, self.arrays(64), self.arrays(step=2), self.arrays(kind="host")):
+            self.one_way(*each)
+
+    def nonblocking(self):
+        posted = []
+        for tag, (source, target, check) in enumerate([self.arrays(64), self.arrays(), self.arrays(64, step=3)]):
+            with self.attempt():
+                posted.append((comm.Irecv(target, peer, tag), check))
+            with self.attempt():
+                posted.append((comm.Isend(source, peer, tag), lambda: None))
+        for request, check in posted:
+            with self.attempt():
+                request.Wait()
+                check()
+
+    def sendrecv(self):
+        source, target, check = self.arrays()
+        with self.attempt():
+            comm.Sendrecv(source, peer, 0, target, peer, 0)
+            check()
+
+    def replace(self):
+        source, target, check = self.arrays()
+        target[...] = source
+        with self.attempt():
+            comm.Sendrecv_replace(target, peer, 0, peer, 0)
+            check()
+
+    def matched_probe(self):
+        source, target, check = self.arrays()
+        with self.attempt():
+            if comm.rank == 0:
+                comm.Send(source, 1)
+            else:
+                comm.Mprobe(0).Recv(target)
+                check()
+
+    def persistent(self):
+        source, target, check = self.arrays()
+        requests = []
+        with self.attempt():
+            requests.append(comm.Recv_init(target, peer, 0))
+            requests.append(comm.Send_init(source, peer, 0))
+        if plain.allreduce(len(requests)) == 4:
+            with self.attempt():
+                MPI.Prequest.Startall(requests)
+                MPI.Request.Waitall(requests)
+                check()
+        for request in requests:
+            with self.attempt():
+                request.Wait()
+            request.Free()
+
+    def host_copy(self):
+        source, target, check = self.arrays()
+        copy = np.zeros(SIZE, np.uint8)
+        with self.attempt():
+            (comm.Recv if comm.rank else comm.Send)(target if comm.rank else source, peer, host_copy=copy)
+            support.assert_holds(target if comm.rank else source, copy)
+            if comm.rank:
+                check()
+
+    def bcast(self, size=SIZE):
+        source, target, check = self.arrays(size)
+        with self.attempt():
+            comm.Bcast(target if comm.rank else source)
+            if comm.rank:
+                check()
+
+    def large_bcast(self):
+        self.bcast(256 << 10)
+
+
+def assert_nothing_is_left():
+    def is_idle():
+        with progress:
+            progress.poll()
+        return not job.outstanding and not any(pool["in_use"] for pool in gpumpi.stats()["pools"].values())
+
+    support.until(is_idle)
+    plain.Barrier()
+    assert not comm.Iprobe(), "a stray message was sent"
+
+
+def forget_the_gpu():
+    with progress:
+        for region in mappings.take_idle(True):
+            region.close()
+    plain.Barrier()
+    with progress:
+        pools.close()
+        for cache in (pools.outboxes, pools.scratches, copiers.all, gpus.by_ordinal):
+            cache.clear()
+        gpus.latest, job.peer(peer).barred = None, 0
+        for protocol in PROTOCOLS:
+            if hasattr(protocol, "refusal"):
+                protocol.refusal = None
+
+
+class Sweep:
+    def __init__(self, thorough):
+        self.thorough, self.seeds = thorough, itertools.count()
+        self.failed_calls, self.outcomes = collections.Counter(), collections.Counter()
+
+    def run(self, scenario, victim=None, **failure):
+        """Returns whether the failure was reached."""
+        # On a hang or a crash, the last line tells which run it was.
+        if comm.rank == 0:
+            print(scenario, f"rank {victim}", failure, file=sys.stderr, flush=True)
+        faulthandler.dump_traceback_later(SECONDS_PER_RUN, exit=True)
+        forget_the_gpu()
+        run, before = Run(next(self.seeds)), emulated_driver.injected()
+        with emulated_driver.failing(**failure) if comm.rank == victim else contextlib.nullcontext():
+            getattr(run, scenario)()
+        assert_nothing_is_left()
+        reached, raised = plain.allreduce(np.array([emulated_driver.injected() - before, len(run.errors)]))
+        assert reached or not raised, run.errors
+        if reached:
+            self.failed_calls[failure["name"]] += 1
+            self.outcomes["raised" if raised else "delivered"] += 1
+        return bool(reached)
+
+    def sweep(self, scenario, protocol):
+        before, counts = {name: emulated_driver.calls(name) for name in FUNCTIONS}, support.Counts()
+        self.run(scenario)
+        assert "bcast" in scenario or plain.allreduce(counts["sent", protocol, "messages"])
+        made = {name: emulated_driver.calls(name) - count for name, count in before.items()}
+        for victim, calls in enumerate(plain.allgather(made)):
+            for name, count in calls.items():
+                if name in REPETITIVE:
+                    count = min(count, 40 if self.thorough else 1)
+                for nth in range(1, count + 1):
+                    for lasting in (False, True) if self.thorough or nth == 1 else (False,):
+                        self.run(scenario, victim, name=name, nth=nth, lasting=lasting)
+            # A fault on the GPU makes every later call fail.
+            for nth in range(1, sum(calls.values()), 3 if self.thorough else 37):
+                if not self.run(scenario, victim, name="*", nth=nth, lasting=True):
+                    break
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="+", metavar="SCENARIO:PROTOCOL")
+    parser.add_argument("--long", action="store_true")
+    options = parser.parse_args()
+    sweep = Sweep(options.long)
+    for scenario, protocol in (case.split(":") for case in options.cases):
+        with forcing(protocol, chunk_size=None if scenario == "large_bcast" else CHUNK):
+            sweep.sweep(scenario, protocol)
+    faulthandler.cancel_dump_traceback_later()
+    if comm.rank == 0:
+        print(json.dumps({"failed_calls": sweep.failed_calls, "outcomes": sweep.outcomes}))
+
+
+main()

@@ -1,0 +1,150 @@
+"""Sends validated messages by every usable protocol, and checks that memory use stays flat after the warm-up.
+
+    mpiexec -n 2 python -m mpi4py tests/programs/soak.py [--messages N]
+
+Ranks work in pairs. Each window has new bytes, and all of its target array is compared, gaps included.
+"""
+
+import argparse
+import gc
+import resource
+import sys
+import time
+from pathlib import Path
+
+import cupy
+import numpy as np
+
+import gpumpi
+from gpumpi import MPI
+from gpumpi._library.awareness import cuda_support
+from gpumpi._runtime import forcing
+from gpumpi._settings import settings
+
+KIB, MIB = 1 << 10, 1 << 20
+BLANK = 0xEE
+BLOCKING = 2
+LAYOUTS = 4
+WARM_UP = 0.3
+# Pools grow by whole slabs whenever timing puts more in flight than ever before.
+GROWTH_ALLOWED = {
+    "pinned pools": 16 * MIB,
+    "device pools": 16 * MIB,
+    "host": 8 * MIB,
+    "device": 16 * MIB,
+    "objects": 1500,
+}
+comm = MPI.COMM_WORLD
+peer = comm.rank ^ 1
+
+
+def random_slices(dice, count):
+    """Mostly just above the eager limit, which is where a message exercises the most code for its bytes."""
+    sizes = np.where(
+        dice.random(count) < 0.15, dice.integers(1, 4 * KIB, count), dice.integers(4 * KIB, 12 * KIB, count)
+    )
+    sizes[dice.integers(count)] = dice.integers(256 * KIB, 640 * KIB)
+    end = 0
+    for size in sizes.tolist():
+        start, step = end + int(dice.integers(32)), 2 if size < 8 * KIB and dice.random() < 0.2 else 1
+        end = start + size * step
+        yield slice(start, end, step)
+
+
+class Window:
+    def __init__(self, seed, count):
+        dice = np.random.default_rng(seed)
+        slices = list(random_slices(dice, count))
+        covered = np.zeros(slices[-1].stop, bool)
+        for part in slices:
+            covered[part] = True
+        self.covered = cupy.asarray(covered)
+        self.mine, self.theirs = (
+            cupy.asarray(np.random.default_rng([seed, rank]).integers(256, size=covered.size, dtype=np.uint8))
+            for rank in (comm.rank, peer)
+        )
+        self.source, self.target = cupy.empty_like(self.mine), cupy.empty_like(self.mine)
+        self.sends, self.receives = (
+            [*enumerate(array[part] for part in slices)] for array in (self.source, self.target)
+        )
+        order = dice.permutation(count - BLOCKING) if seed % 2 else range(count - BLOCKING)
+        self.receives[:-BLOCKING] = [self.receives[index] for index in order]
+
+    def exchange(self, number):
+        shift = np.uint8(number % 251)
+        cupy.add(self.mine, shift, out=self.source)
+        self.target.fill(BLANK)
+        requests = [comm.Irecv(view, peer, tag) for tag, view in self.receives[:-BLOCKING]]
+        requests += [comm.Isend(view, peer, tag) for tag, view in self.sends[:-BLOCKING]]
+        for call, views in [(comm.Send, self.sends), (comm.Recv, self.receives)][:: 1 if comm.rank < peer else -1]:
+            for tag, view in views[-BLOCKING:]:
+                call(view, peer, tag)
+        MPI.Request.Waitall(requests)
+        expected = cupy.where(self.covered, self.theirs + shift, np.uint8(BLANK))
+        if not cupy.array_equal(self.target, expected):
+            wrong = np.flatnonzero(self.target.get() != expected.get())
+            raise AssertionError(f"window {number}: {wrong.size} wrong bytes, from {wrong[0]} to {wrong[-1]}")
+
+
+def memory_in_use():
+    """The host's and the device's figures leave out what the pools of all ranks account for."""
+    gc.collect()
+    reserved = {name: pool["reserved"] for name, pool in gpumpi.stats()["pools"].items()}
+    pinned, on_device = reserved["pinned"] + reserved["shared"], reserved["outbox"] + reserved["scratch"]
+    all_pinned, all_on_device = comm.allreduce(pinned), comm.allreduce(on_device)
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    free, total = cupy.cuda.runtime.memGetInfo()
+    comm.Barrier()
+    return {
+        "pinned pools": pinned,
+        "device pools": on_device,
+        "host": resident - all_pinned,
+        "device": total - free - all_on_device,
+        "objects": sys.getallocatedblocks(),
+    }
+
+
+def usable_protocols():
+    one_node = comm.Split_type(MPI.COMM_TYPE_SHARED).size == comm.size
+    aware = comm.allreduce(cuda_support().aware, MPI.LAND)
+    possible = {"eager": True, "staged": True, "shared": one_node, "p2p": one_node, "aware": aware}
+    return [name for name, usable in possible.items() if usable and name in settings.protocols]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--messages", type=int, default=1_000_000, help="in all, over all ranks")
+    parser.add_argument("--window", type=int, default=256, help="messages that a rank sends at a time")
+    options = parser.parse_args()
+    if comm.size % 2:
+        parser.error("it needs an even number of ranks")
+    cupy.cuda.Device(comm.rank % cupy.cuda.runtime.getDeviceCount()).use()
+    protocols, windows = usable_protocols(), [Window(seed, options.window) for seed in range(LAYOUTS)]
+    rounds = max(2, -(-options.messages // (comm.size * len(protocols) * LAYOUTS * options.window)))
+    seconds, number = dict.fromkeys(protocols, 0.0), 0
+    for turn in range(rounds):
+        if turn == max(1, int(rounds * WARM_UP)):
+            before = memory_in_use()
+        for protocol in protocols:
+            start = time.monotonic()
+            with forcing(protocol):
+                for window in windows:
+                    window.exchange(number := number + 1)
+            seconds[protocol] += time.monotonic() - start
+
+    growth = {name: comm.allreduce(used - before[name], MPI.MAX) for name, used in memory_in_use().items()}
+    stats = gpumpi.stats()
+    sent = {name: comm.allreduce(stats["sent"][name]["messages"]) for name in protocols}
+    if comm.rank == 0:
+        for name in protocols:
+            print(f"{name:8}{sent[name]:10} messages in {seconds[name]:.1f} s")
+        print(f"{'total':8}{sum(sent.values()):10} messages validated")
+        print(f"p2p on rank 0: {stats['p2p']}; fallbacks: {stats['fallbacks']}")
+        print(f"largest growth on any rank after the warm-up: {growth}", flush=True)
+    comm.Barrier()
+    assert sum(sent.values()) >= options.messages
+    assert min(sent.values()) > options.messages / len(protocols) / 2, "a protocol did not carry its share"
+    assert all(growth[name] <= allowed for name, allowed in GROWTH_ALLOWED.items()), growth
+
+
+main()

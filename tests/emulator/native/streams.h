@@ -146,7 +146,15 @@ static void cuStreamCreate(void **handle, unsigned flags) {
 }
 
 static void cuStreamCreateWithPriority(void **handle, unsigned flags, int) { cuStreamCreate(handle, flags); }
-static void cuStreamDestroy(void *handle) { require(streams.erase(handle), INVALID_HANDLE); }
+
+// Its handle is never given out again, so that a later use of it is always caught.
+static void cuStreamDestroy(void *handle) {
+    static auto &destroyed = immortal<std::vector<std::shared_ptr<Stream>>>();
+    auto entry = streams.extract(handle);
+    require(!entry.empty(), INVALID_HANDLE);
+    destroyed.push_back(entry.mapped());
+}
+
 static void cuStreamGetCtx(void *handle, Context **context) { *context = stream_of(handle)->context; }
 static void cuStreamQuery(void *handle) { poll(predecessors(stream_of(handle))); }
 static void cuStreamSynchronize(void *handle) { wait_for(predecessors(stream_of(handle))); }

@@ -25,14 +25,8 @@ def test_between_two_of_three_ranks(launch):
     found = info(launch, ranks=3, env=env)
     assert found["MPI"]["ranks"] == "3" and found["MPI"]["thread level"] == "MPI_THREAD_MULTIPLE"
     assert re.fullmatch(r"(yes|no): .+", found["MPI"]["CUDA-aware"])
-    assert found["Settings"]["text"].split() == [
-        "GPUMPI_CHUNK_SIZE",
-        "64K",
-        "GPUMPI_PROFILE",
-        "none",
-        "GPUMPI_PROTOCOLS",
-        "^aware",
-    ]
+    changed = dict(line.split() for line in found["Settings"]["text"].splitlines())
+    assert changed == {"GPUMPI_CHUNK_SIZE": "64K", "GPUMPI_PROFILE": "none", "GPUMPI_PROTOCOLS": "^aware"}
     assert "between ranks 0 and 1" in found["Protocols"]["heading"]
     assert [found["Protocols"][name] for name in ("eager", "staged", "shared", "p2p")] == ["works"] * 4
     assert found["Protocols"]["aware"] == "not usable: GPUMPI_PROTOCOLS leaves it out"

@@ -41,6 +41,10 @@ def test_any_name_of_a_gpu_survives(path):
     assert profile.load(path) == original
 
 
+def test_an_empty_name_matches_any_hardware():
+    assert profile.parse(TEXT.replace("NVIDIA H200", "")).hardware == {"mpi": "MPICH"}
+
+
 def test_saving_follows_a_link(path, tmp_path):
     path.symlink_to(tmp_path / "site" / "shared.toml")
     profile.save(EXPECTED, path)
@@ -55,6 +59,7 @@ def test_the_built_in_profile_is_complete():
     "old, new",
     [
         ("\n", "\r\n"),
+        (" ", "\N{NO-BREAK SPACE}"),
         ("version", "\N{BYTE ORDER MARK}Version"),
         ("version = 1", 'version = "1"  # mine'),
         ("routes.side", "Routes.Side"),

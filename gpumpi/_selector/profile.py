@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import tomllib
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -90,7 +91,8 @@ def parse_chunks(rows: Any, where: str) -> BySize[int]:
 
 def parse(text: str) -> Profile:
     try:
-        written = tomllib.loads(text)
+        # Text that was copied from a web page has no-break spaces.
+        written = tomllib.loads(unicodedata.normalize("NFKC", text))
     except RecursionError:
         raise ValueError("its lists are nested too deeply") from None
     document = {key.lower(): value for key, value in written.items()}
@@ -105,7 +107,7 @@ def parse(text: str) -> Profile:
     return Profile(
         {route: parse_route(rows, f"routes.{route}") for route, rows in routes.items()},
         {name: parse_chunks(rows, f"chunks.{name}") for name, rows in chunks.items()},
-        {key: expect(value, str, f"hardware.{key}").strip() for key, value in hardware.items()},
+        {key: expect(value, str, f"hardware.{key}").strip() for key, value in hardware.items() if value != ""},
     )
 
 

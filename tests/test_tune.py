@@ -77,6 +77,14 @@ def test_eager_ends_at_32_kib_and_unmeasured_sizes_stay_as_they_were():
     ]
 
 
+@pytest.mark.parametrize("seconds, beyond", [(1e-4, "aware"), (0.1, "staged")])
+def test_on_a_slow_route_the_last_size_stands_for_all_larger_ones(seconds, beyond):
+    base = Profile(routes={"network": ((ANY_SIZE, ("aware",)),)})
+    results = {4 * MIB: timings(4 * MIB, staged=[seconds], aware=[2 * seconds])}
+    rows = tune.tuned(base, "network", results).routes["network"]
+    assert (value_at(rows, 4 * MIB)[0], value_at(rows, 64 * MIB)[0]) == ("staged", beyond)
+
+
 def test_a_run_within_a_node_keeps_the_chunks_that_were_tuned_between_nodes():
     base = Profile(routes={"network": NETWORK}, chunks={"staged": ((ANY_SIZE, 48 * KIB),)})
     results = {64 * MIB: {Choice("staged", 2 * MIB): [1], Choice("shared", MIB): [1]}}

@@ -95,10 +95,14 @@ def ranking(route: str, size: int, timings: Timings) -> tuple[str, ...]:
     return tuple(name for name in names if name != "eager" or order[:1] == ["eager"])
 
 
-def spread(measured: Mapping[int, T], beyond: BySize[T]) -> BySize[T]:
-    """Each value holds up to halfway to the next size. Past the last one, `beyond` does."""
+def stands_for_larger(size: int, timings: Timings) -> bool:
+    return size >= LARGEST_SIZE or (size >= MIB and min(map(min, timings.values())) > SLOW_SECONDS)
+
+
+def spread(measured: Mapping[int, T], beyond: BySize[T], results: Mapping[int, Timings]) -> BySize[T]:
+    """Each value holds up to halfway to the next size. Past a ladder that was cut short, `beyond` does."""
     rows = [(size if size == LARGEST_EAGER else size * 3 // 2, value) for size, value in measured.items()]
-    if LARGEST_SIZE in measured:
+    if stands_for_larger(max(measured), results[max(measured)]):
         rows[-1] = (ANY_SIZE, rows[-1][1])
     rows += [row for row in beyond if row[0] > rows[-1][0]]
     return tuple(row for row, after in zip(rows, [*rows[1:], None], strict=True) if not after or after[1] != row[1])
@@ -107,7 +111,7 @@ def spread(measured: Mapping[int, T], beyond: BySize[T]) -> BySize[T]:
 def tuned(base: Profile, route: str, results: Mapping[int, Timings]) -> Profile:
     """`base`, with what was measured on this route."""
     rankings = {size: ranking(route, size, timings) for size, timings in results.items()}
-    routes = base.routes | {route: spread(rankings, (BUILT_IN.routes | base.routes)[route])}
+    routes = base.routes | {route: spread(rankings, (BUILT_IN.routes | base.routes)[route], results)}
     best = {size: best_choices(size, timings) for size, timings in results.items()}
     chunks = dict(base.chunks)
     for protocol, rows in (BUILT_IN.chunks | base.chunks).items():
@@ -115,7 +119,7 @@ def tuned(base: Profile, route: str, results: Mapping[int, Timings]) -> Profile:
         if protocol in ("staged", "aware") and route != "network" and "network" in base.routes:
             continue
         if found := {size: each[protocol].chunk_size or 0 for size, each in best.items() if protocol in each}:
-            chunks[protocol] = spread(found, rows)
+            chunks[protocol] = spread(found, rows, results)
     return Profile(routes, chunks, base.hardware)
 
 
@@ -168,12 +172,10 @@ class Meter:
         return timings
 
     def climb(self, sizes: Iterable[int]) -> dict[int, Timings]:
-        results = {}
+        results, finished = {}, False
         for size in sizes:
-            if timings := self.measure(size):
-                results[size] = timings
-                if size >= MIB and min(map(min, timings.values())) > SLOW_SECONDS:
-                    break
+            if not finished and (timings := self.measure(size)):
+                results[size], finished = timings, stands_for_larger(size, timings)
         if not results:
             raise TuneError("no protocol carried its data; gpumpi-info says why")
         return results

@@ -1,0 +1,144 @@
+"""Two hosts, as network namespaces that a veth pair joins and that reach nothing else. Needs root and iproute2."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import time
+
+import pytest
+
+from tests import launching
+
+pytestmark = pytest.mark.emulated
+HOSTS = ["10.0.0.1", "10.0.0.2"]
+LINK = "gpumpi0"
+# Stands in for ssh. A host's name is its address, so that no name has to be resolved.
+REMOTE_SHELL = """#!/bin/sh
+while [ "${{1#-}}" != "$1" ]; do shift; done
+host=$1
+shift
+exec ip netns exec "{prefix}$host" unshare --uts sh -c "hostname $host && $*"
+"""
+OVER_TCP = {
+    "FI_PROVIDER": "tcp",
+    "UCX_TLS": "tcp,self",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,sm,tcp",
+    "EMULATOR_OWN_GPUS": 1,
+}
+
+
+def ip(*arguments):
+    return subprocess.run(["ip", *arguments], check=True, capture_output=True).stdout
+
+
+def await_carrier(namespace):
+    """It comes up to a second after the link, and MPI libraries pass over an interface without it."""
+    deadline = time.monotonic() + 10
+    while b"state UP" not in ip("-n", namespace, "link", "show", LINK):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.fixture(scope="module")
+def remote_shell(tmp_path_factory):
+    if os.geteuid() != 0 or not shutil.which("ip"):
+        pytest.skip("network namespaces need root and iproute2")
+    prefix = f"gpumpi-test-{os.getpid()}-"
+    namespaces, made = [prefix + host for host in HOSTS], []
+    path = tmp_path_factory.mktemp("hosts") / "ssh"
+    path.write_text(REMOTE_SHELL.format(prefix=prefix))
+    path.chmod(0o700)
+    try:
+        for name in namespaces:
+            ip("netns", "add", name)
+            made.append(name)
+        ip("-n", namespaces[0], "link", "add", LINK, "type", "veth", "peer", LINK, "netns", namespaces[1])
+        for name, host in zip(namespaces, HOSTS, strict=True):
+            ip("-n", name, "address", "add", f"{host}/24", "dev", LINK)
+            for link in (LINK, "lo"):
+                ip("-n", name, "link", "set", link, "up")
+        subprocess.run([path, HOSTS[0], "true"], check=True, capture_output=True)
+    except subprocess.CalledProcessError as error:
+        pytest.skip(f"network namespaces are not available: {error.stderr.decode().strip()}")
+    else:
+        for name in namespaces:
+            await_carrier(name)
+        yield path
+    finally:
+        for name in made:
+            ip("netns", "delete", name)
+
+
+@pytest.fixture
+def on_two_hosts(launch, with_support, remote_shell, monkeypatch):
+    def run(source, ranks_per_host, env):
+        launcher, env = launching.mpiexec(), OVER_TCP | with_support | env
+        hosts = ",".join(f"{host}:{ranks_per_host}" for host in HOSTS)
+        if "HYDRA" in subprocess.run([*launcher, "--version"], capture_output=True, text=True).stdout:
+            launcher += ["-launcher", "ssh", "-launcher-exec", str(remote_shell), "-hosts", hosts]
+        else:
+            launcher += ["--prtemca", "plm_ssh_agent", str(remote_shell), "--host", hosts]
+            launcher += ["--map-by", f"ppr:{ranks_per_host}:node:oversubscribe"]
+        # The first host's shell reads its arguments as one line, as ssh has it.
+        wrapper = launch.folder / "mpiexec"
+        wrapper.write_text(
+            f'#!/bin/bash\nexec {remote_shell} {HOSTS[0]} "exec $(printf "%q " {shlex.join(launcher)} "$@")"\n'
+        )
+        wrapper.chmod(0o700)
+        monkeypatch.setenv("MPIEXEC", str(wrapper))
+        return json.loads(
+            launch.script(source, before=["-m", "mpi4py"], ranks=2 * ranks_per_host, env=env, timeout=20).stdout
+        )
+
+    return run
+
+
+PROGRAM = f"""
+import json, pathlib, socket
+import gpumpi, support
+from gpumpi import MPI
+comm = MPI.COMM_WORLD.Split(0, {HOSTS}.index(socket.gethostname()))
+size, found = 3_000_000, {{"host": socket.gethostname()}}
+
+def bytes_sent_on_the_link():
+    comm.Barrier()
+    count = int(pathlib.Path("/sys/class/net/{LINK}/statistics/tx_bytes").read_text())
+    comm.Barrier()
+    return count
+
+for name, peer in [("remote", comm.rank ^ 2), ("local", comm.rank ^ 1)]:
+    counts, before = support.Counts(), bytes_sent_on_the_link()
+    for length, step in [(64, 1), (size, 1), (size, 5)]:
+        source, target = support.device(support.pattern(length, comm.rank)), support.blank(length)
+        comm.Sendrecv(source[::step], peer, 0, target[::step], peer, 0)
+        support.assert_holds(target[::step], support.pattern(length, peer)[::step])
+    found[name] = {{"sent": counts.messages("sent"), "link": (bytes_sent_on_the_link() - before) / size}}
+
+found["broadcasts"] = []
+for root in (0, 3):
+    array = support.device(support.pattern(size, comm.rank))
+    counts, before = support.Counts(), bytes_sent_on_the_link()
+    comm.Bcast(array, root)
+    support.assert_holds(array, support.pattern(size, root))
+    link = round((bytes_sent_on_the_link() - before) / size)
+    found["broadcasts"].append([counts["collectives", "fan_out"], counts["copies", "bytes_to_host"] / size, link])
+
+found["fallbacks"] = gpumpi.stats()["fallbacks"]
+if everyones := comm.gather(found):
+    print(json.dumps(everyones))
+"""
+
+
+def test_two_hosts_with_two_ranks_each(on_two_hosts):
+    for rank, found in enumerate(on_two_hosts(PROGRAM, 2, {})):
+        assert found["host"] == HOSTS[rank // 2]
+        assert found["fallbacks"] == {}
+        assert found["remote"]["sent"] == {"eager": 1, "staged": 2}
+        assert found["remote"]["link"] > 2
+        assert found["local"]["sent"] == {"eager": 1, "p2p": 2}
+        assert found["local"]["link"] < 0.1
+        # The data leaves the root's GPU once, and its host once.
+        assert found["broadcasts"] == [[1, rank == root, rank // 2 == root // 2] for root in (0, 3)]

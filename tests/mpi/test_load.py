@@ -274,6 +274,21 @@ def test_persistent_request_keeps_its_stream_alive(comm):
     assert_holds(target if comm.rank else source, pattern(64))
 
 
+@pytest.mark.parametrize("named_by", ["keyword", "interface"])
+def test_send_of_a_pinned_host_buffer_waits_for_its_stream(comm, named_by):
+    stream, source, target, values = side_stream(), blank(64, "pinned"), blank(64, "host"), device(pattern(64))
+    interface = source.__array_interface__ | {"stream": stream.ptr}
+    mapped = type("Mapped", (), {"__cuda_array_interface__": interface})()
+    buffer, keywords = (source, {"stream": stream}) if named_by == "keyword" else (mapped, {})
+    with Gate(stream) as gate:
+        values.get(stream, out=source, blocking=False)
+        threading.Timer(0.05, gate.open).start()
+        request = comm.Isend(buffer, 1 - comm.rank, **keywords)
+        comm.Recv(target, 1 - comm.rank)
+        request.Wait()
+    assert_holds(target, pattern(64))
+
+
 WAITS = {
     "Recv": lambda comm, target: comm.Recv(target, 0, 1),
     "Probe": lambda comm, target: comm.Probe(0, 1),

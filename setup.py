@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 from Cython.Build import cythonize
+from Cython.Compiler import Options
 from setuptools import Extension, setup
 
 GENERATED = Path("build/declarations")
@@ -15,11 +16,14 @@ DIRECTIVES = {
     "nonecheck": True,
     "auto_pickle": False,
 }
+# Tracking each message's objects for the cycle collector is costly, so the compiled classes break their own cycles.
+Options.get_directive_defaults()["no_gc"] = True
 
 # Cython's worker processes import this file again.
 if __name__ == "__main__":
     sources = [path for path in sorted(Path("gpumpi").rglob("*.py")) if path.read_text().startswith("# cython:")]
-    runpy.run_path("scripts/declarations.py")["write_all"](sources, GENERATED)
+    # Cython does not follow dependencies through declarations that lie apart from their modules.
+    changed = runpy.run_path("scripts/declarations.py")["write_all"](sources, GENERATED)
     extensions = [
         Extension(
             ".".join(path.with_suffix("").parts),
@@ -33,7 +37,12 @@ if __name__ == "__main__":
     jobs = len(os.sched_getaffinity(0))
     setup(
         ext_modules=cythonize(
-            extensions, nthreads=jobs, include_path=[".", str(GENERATED)], build_dir="build/c", compiler_directives=DIRECTIVES
+            extensions,
+            nthreads=jobs,
+            force=changed,
+            include_path=[".", str(GENERATED)],
+            build_dir="build/c",
+            compiler_directives=DIRECTIVES,
         ),
         options={"build_ext": {"parallel": jobs}},
     )

@@ -4,7 +4,6 @@ Importing it starts MPI, as `from mpi4py import MPI` does, and is collective ove
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
 
 from gpumpi import _launcher
 
@@ -20,23 +19,14 @@ _HOMES = {
     "wrap": "_api.classes",
 }
 
-if TYPE_CHECKING:
-    from gpumpi import MPI
-    from gpumpi._api.classes import wrap
-    from gpumpi._buffers.segments import Segments
-    from gpumpi._device.cuda import DeviceError
-    from gpumpi._memory.pinned_arrays import empty_pinned
-    from gpumpi._settings import SettingError
-    from gpumpi._stats import stats
-else:
 
-    def __getattr__(name: str) -> Any:
-        if name not in __all__:
-            raise AttributeError(f"module 'gpumpi' has no attribute {name!r}")
-        namespace = importlib.import_module("gpumpi.MPI")
-        value = namespace if name == "MPI" else getattr(importlib.import_module(f"gpumpi.{_HOMES[name]}"), name)
-        globals()[name] = value
-        return value
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'gpumpi' has no attribute {name!r}")
+    namespace = importlib.import_module("gpumpi.MPI")
+    value = namespace if name == "MPI" else getattr(importlib.import_module(f"gpumpi.{_HOMES[name]}"), name)
+    globals()[name] = value
+    return value
 
 
 # The launcher's program has yet to say how MPI is to start.

@@ -131,7 +131,7 @@ class Runtime:
                 progress.step()
         if job.tokens:
             self.drain_mail()
-        for region in mappings.take_idle(True):
+        for region in mappings.take_all():
             region.close()
         if job.tokens:
             # Memory must outlive the other ranks' mappings of it.
@@ -139,6 +139,7 @@ class Runtime:
             job.tokens = False
             self.private.Free()
         pools.close()
+        mpi.free_spare_outcomes()
 
     def drain_mail(self) -> None:
         """Until a count of all letters finds that none was written since the one before."""

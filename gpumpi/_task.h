@@ -1,7 +1,8 @@
-/* The clock, and room for an MPI_Status of any library. */
+/* The clock, a growing array, and room for an MPI_Status of any library. */
 #ifndef GPUMPI_TASK_H
 #define GPUMPI_TASK_H
 
+#include <stdlib.h>
 #include <time.h>
 
 typedef struct {
@@ -13,6 +14,18 @@ static inline long long nanoseconds(void) {
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
+
+typedef struct {
+    long long *items, capacity;
+} Words;
+
+static inline int grow_words(Words *words) {
+    long long capacity = 2 * words->capacity + 64, *items = (long long *)realloc(words->items, 8 * capacity);
+    if (items) words->items = items, words->capacity = capacity;
+    return items != NULL;
+}
+
+static inline void free_words(Words *words) { free(words->items); }
 
 #define address_of(variable) ((long long)&(variable))
 

@@ -1,5 +1,10 @@
 cdef extern from "gpumpi/_task.h" nogil:
     ctypedef struct Envelope:
         pass
+    ctypedef struct Words:
+        long long *items
+        long long capacity
+    bint grow_words(Words *words)
+    void free_words(Words *words)
     long long nanoseconds()
     long long address_of(...)

@@ -4,7 +4,8 @@ Compiled classes call each other at C speed only through a `.pxd` that repeats e
 signature. Deriving it keeps one copy, in plain Python that ruff and mypy read. The rules:
 
 - `int`, `bool` and `float` are C's `long long`, `int` and `double`; `X | None` is `X`.
-- An undecorated class is an extension type, unless it has a base that is not one.
+- An undecorated class is an extension type, unless it has a base that is not one. It is final if it has neither a
+  base nor a compiled subclass.
 - A function is a C function, unless it is decorated, special, a generator, holds a closure, or takes
   keyword-only or variable arguments. If its name starts with an underscore, Python cannot see it.
 - An annotated local, and an annotated module variable that starts with an underscore, are C variables.
@@ -14,7 +15,7 @@ import ast
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-C_TYPES = {"int": "long long", "bool": "bint", "float": "double", "None": "void"}
+C_TYPES = {"int": "long long", "bool": "bint", "float": "double"}
 BUILTINS = {"str", "bytes", "list", "dict", "tuple", "set"}
 CIMPORTS = "cython.cimports."
 NEEDS_PYTHON_FRAME = (ast.Lambda, ast.GeneratorExp, ast.Yield, ast.YieldFrom, ast.FunctionDef)
@@ -35,8 +36,8 @@ def extension_types(trees: Sequence[ast.Module]) -> set[str]:
 class Declarations:
     """The lines of one module's `.pxd`."""
 
-    def __init__(self, tree: ast.Module, all_types: set[str]) -> None:
-        self.tree, self.all_types = tree, all_types
+    def __init__(self, tree: ast.Module, all_types: set[str], all_bases: set[str]) -> None:
+        self.tree, self.all_types, self.all_bases = tree, all_types, all_bases
         self.classes = [node for node in classes_of(tree) if node.name in all_types]
         self.types = {node.name for node in self.classes}
         self.structs: set[str] = set()
@@ -94,6 +95,8 @@ class Declarations:
     def lines(self) -> Iterator[str]:
         yield from self.imports()
         for node in self.classes:
+            if not node.bases and node.name not in self.all_bases:
+                yield "@cython.final"
             yield f"cdef class {node.name}{''.join(f'({ast.unparse(base)})' for base in node.bases)}:"
             yield from (f"    {line}" for line in list(self.members(node)) or ["pass"])
         for statement in self.tree.body:
@@ -103,13 +106,17 @@ class Declarations:
                 yield f"cdef {self.c_type(statement.annotation)} {ast.unparse(statement.target)}"
 
 
-def write_all(sources: Sequence[Path], folder: Path) -> None:
+def write_all(sources: Sequence[Path], folder: Path) -> bool:
+    """Returns whether any declaration changed."""
+    changed = False
     trees = [ast.parse(source.read_text()) for source in sources]
     all_types = extension_types(trees)
+    all_bases = {ast.unparse(base) for tree in trees for node in classes_of(tree) for base in node.bases}
     for source, tree in zip(sources, trees, strict=True):
         target = folder / source.with_suffix(".pxd")
-        text = "\n".join(Declarations(tree, all_types).lines()) + "\n"
-        # An untouched file spares the modules that depend on it a rebuild.
+        text = "\n".join(Declarations(tree, all_types, all_bases).lines()) + "\n"
         if not target.exists() or target.read_text() != text:
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_text(text)
+            changed = True
+    return changed

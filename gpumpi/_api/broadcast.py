@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from gpumpi._api.exchange import RECEIVE, exchange
-from gpumpi._buffers.buffer import Buffer
+from gpumpi._api.exchange import exchange
+from gpumpi._api.plan import RECEIVE
+from gpumpi._buffers.buffer import Buffer, unreadable
 from gpumpi._buffers.spec import specs
 from gpumpi._counters import counters
 from gpumpi._device.cuda import DeviceError
@@ -67,11 +68,19 @@ def along_tree(comm: MPI.Intracomm, spec: Any, root: int, stream: object) -> Non
     """A binomial tree: each rank gets the data once, and hands it to half of those that are left to it."""
     place = (comm.rank - root) % comm.size
     span = place & -place or 1 << (comm.size - 1).bit_length()
-    if place:
-        exchange.run(exchange.plan(comm, spec, (comm.rank - span) % comm.size, 0, RECEIVE, stream, None), None)
-    while span := span // 2:
-        if place + span < comm.size:
-            exchange.run(exchange.plan(comm, spec, (comm.rank + span) % comm.size, 0, STANDARD, stream, None), None)
+    steps = [(RECEIVE, -span)] if place else []
+    steps += [(STANDARD, 1 << bit) for bit in reversed(range(span.bit_length() - 1)) if place + (1 << bit) < comm.size]
+    failure = None
+    for mode, distance in steps:
+        plan = exchange.plan(comm, spec, (comm.rank + distance) % comm.size, 0, mode, stream, None)
+        if failure is not None:  # the ranks below raise too, and do not wait for ever
+            plan.buffer = unreadable(failure)
+        try:
+            exchange.run(plan, None)
+        except DeviceError as error:
+            failure = error
+    if failure is not None:
+        raise failure
 
 
 class FanOut:
@@ -87,6 +96,7 @@ class FanOut:
         self.slots = (
             [] if topology.node.rank else [pools.shared.acquire(chunk_size, buffer.gpu) for _ in range(self.lag + 1)]
         )
+        self.reachable = True
         self.mappings: list[Mapping] = []
         self.ring: list[tuple[Region, int]] = []
 
@@ -117,11 +127,20 @@ class FanOut:
             return None
         return offset, min(self.chunk_size, self.buffer.nbytes - offset), *self.ring[index % len(self.ring)]
 
+    def await_stream(self) -> BaseException | None:
+        try:
+            with progress:
+                poster.await_stream(self.buffer)
+        except DeviceError as error:
+            self.reachable = False
+            return error
+        return None
+
     def step(self, index: int) -> BaseException | None:
         topology, is_root = self.topology, self.topology.whole.rank == self.root
         copy = None
         with progress:
-            if mine := self.chunk(index if is_root else index - self.lag):
+            if self.reachable and (mine := self.chunk(index if is_root else index - self.lag)):
                 copy = poster.copy(self.buffer, *mine, is_root)
                 progress.poll()
         if self.lag > 1 and topology.leaders and (passing := self.chunk(index - 1)):
@@ -137,9 +156,8 @@ class FanOut:
             if not self.open_ring():
                 counters.fall_back("broadcast", "a node's shared chunks could not be made or mapped")
                 return False
-            with progress:
-                poster.await_stream(self.buffer)
-            errors = [self.step(index) for index in range(-(-self.buffer.nbytes // self.chunk_size) + self.lag)]
+            errors = [self.await_stream()]
+            errors += [self.step(index) for index in range(-(-self.buffer.nbytes // self.chunk_size) + self.lag)]
         finally:
             for each in (*self.slots, *self.mappings):
                 if each is not None:

@@ -12,6 +12,7 @@ from gpumpi._api.exchange import exchange
 from gpumpi._api.guards import refusal
 from gpumpi._api.kinship import adopt
 from gpumpi._api.mirror import Form
+from gpumpi._api.plain_requests import refuse_if_unattended
 from gpumpi._api.staging import Staging, Use
 from gpumpi._buffers.spec import specs
 
@@ -110,7 +111,7 @@ def collective(owner: type, name: str, variant: str) -> Callable[..., Any]:
             return staging.run(call, may_hand_over=not reduces)
         if variant.endswith("_init"):
             raise refusal(variant)
-        exchange.refuse_if_unattended(channel)
+        refuse_if_unattended(channel)
         return staging.start(call)
 
     return method

@@ -7,12 +7,16 @@ A gpumpi request is an mpi4py request with a generalized handle, whose payload i
 from collections.abc import Sequence
 from typing import Any
 
+import cython
 from mpi4py import MPI
 
+from gpumpi._buffers.buffer import Buffer
 from gpumpi._engine.progress import Progress, progress
 from gpumpi._library.calls import Mpi, mpi
+from gpumpi._library.poller import transfers
 from gpumpi._protocols.job import Job, job
 from gpumpi._protocols.operation import Operation
+from gpumpi._task import Task
 
 _mpi: Mpi = mpi
 _job: Job = job
@@ -25,8 +29,15 @@ class Persistent:
 
     active: Operation | None
 
-    def start(self, same_call: bool) -> None:
+    def start(self) -> None:
         raise NotImplementedError
+
+
+class Orphan(Task):
+    memory: object
+
+    def on_message(self, code: int) -> None:
+        self.memory = None
 
 
 class Style:
@@ -37,86 +48,111 @@ class Style:
     test: Any
     wait: Any
     test_any: Any
-    test_all: Any
     test_some: Any
 
     def __init__(self, test: str, wait: str, joint: str) -> None:
-        self.pickled, self.collects = test == "test", bool(wait)
-        self.test, self.wait = getattr(MPI.Request, test), getattr(MPI.Request, wait, None)
-        self.test_any, self.test_all, self.test_some = [
-            getattr(MPI.Request, test + joint + form) for form in ("any", "all", "some")
-        ]
+        self.pickled, self.collects = test == "test", test != wait
+        self.test, self.wait = getattr(MPI.Request, test), getattr(MPI.Request, wait)
+        self.test_any, self.test_some = [getattr(MPI.Request, test + joint + form) for form in ("any", "some")]
 
 
-BUFFER, PICKLE, PEEK = Style("Test", "Wait", ""), Style("test", "wait", ""), Style("Get_status", "", "_")
+BUFFER, PICKLE, PEEK = Style("Test", "Wait", ""), Style("test", "wait", ""), Style("Get_status", "Get_status", "_")
+
+# What a persistent request stands for between its starts.
+_INACTIVE: Operation = Operation()
+_INACTIVE.done = True
+_mpi.clear_status(_INACTIVE.status())
 
 
 class Completion:
-    def attach(self, request: object, operation: Operation) -> None:
+    request_class: object  # gpumpi's own
+
+    def request_for(self, operation: Operation) -> object:
         """Raises at once what MPI refused at once."""
         if operation.rejected and operation.error is not None:
             raise operation.error
-        _mpi.set_payload(request, operation)
-        if not _job.threaded and not operation.done:
-            self.attach_refusing_handle(request)
-            return
-        operation.outcome = _mpi.start_generalized(request)
-        operation.handle = _mpi.handle(request)
-        if operation.done:
-            operation.announce()
+        request = _mpi.new_request(self.request_class, _mpi.request_null, operation)
+        if _job.threaded or operation.done:
+            operation.outcome = _mpi.take_outcome()
+            operation.handle = _mpi.outcome_request(operation.outcome)
+            if operation.done:
+                operation.announce()
+        else:
+            operation.handle = self.refusing_handle()
+        _mpi.set_handle(request, operation.handle)
+        return request
 
-    def attach_refusing_handle(self, request: object) -> None:
+    def refusing_handle(self) -> int:
         """Plain mpi4py raises for it, where it could otherwise only hang or return early."""
-        outcome: int = _mpi.start_generalized(request)
-        _mpi.complete_generalized(_mpi.handle(request), outcome, _mpi.status_of(_mpi.empty_status), MPI.ERR_REQUEST)
+        outcome: int = _mpi.take_outcome()
+        handle: int = _mpi.outcome_request(outcome)
+        _mpi.complete_outcome(outcome, _INACTIVE.status(), MPI.ERR_REQUEST)
+        return handle
 
-    def is_ours(self, request: object) -> bool:
-        if not isinstance(request, _Request):
-            raise TypeError(f"expected an MPI.Request, got {type(request).__name__}")
+    def make_persistent(self, request: Any, persistent: Persistent) -> None:
+        _mpi.set_handle(request, self.refusing_handle())
+        _mpi.set_payload(request, persistent)
+        request.persistent = persistent
+
+    def persistent_of(self, request: object) -> Persistent | None:
         payload = _mpi.payload(request)
-        return isinstance(payload, (Operation, Persistent)) and _mpi.handle(request) != _mpi.request_null
+        if payload is None and type(request) is not self.request_class and hasattr(request, "persistent"):
+            # Plain mpi4py was given it, raised, and cleared it.
+            self.make_persistent(request, request.persistent)
+            payload = request.persistent
+        return cython.cast(Persistent, payload) if isinstance(payload, Persistent) else None
 
     def operation_of(self, request: object) -> Operation | None:
-        """Of one of ours. None if it is inactive."""
+        """None for a request that is null or mpi4py's own."""
+        if type(request) is not self.request_class and not isinstance(request, _Request):
+            raise TypeError(f"expected an MPI.Request, got {type(request).__name__}")
         payload = _mpi.payload(request)
-        if isinstance(payload, Persistent):
-            persistent: Persistent = payload
-            return persistent.active
-        return payload  # type: ignore[return-value]
+        if isinstance(payload, Operation):
+            return cython.cast(Operation, payload) if _mpi.handle(request) != _mpi.request_null else None
+        persistent: Persistent | None = self.persistent_of(request)
+        if persistent is None:
+            return None
+        return _INACTIVE if persistent.active is None else persistent.active
 
-    def _collect(self, request: object, operation: Operation | None, status: object, style: Style) -> object:
+    def _collect(self, request: object, operation: Operation, status: object, style: Style) -> object:
         """Returns its error."""
         if status is not None:
-            source: int = _mpi.status_of(_mpi.empty_status) if operation is None else operation.status()
-            _mpi.copy_status(_mpi.status_of(status), source)
-        if operation is None:
-            return None
+            _mpi.copy_status(_mpi.status_of(status), operation.status())
         if style.collects:
             payload = _mpi.payload(request)
             if payload is operation:
-                self.free(request)
+                operation.drop_request()
+                self._nullify(request)
             else:
-                persistent: Persistent = payload  # type: ignore[assignment]
-                persistent.active = None
+                cython.cast(Persistent, payload).active = None
         return operation.error
 
-    def free(self, request: object) -> None:
-        """An operation that is still running goes on, and keeps its array alive."""
-        operation: Operation | None = self.operation_of(request)
-        if operation is not None and operation.outcome:
-            operation.abandoned = True
-        else:
-            _mpi.free_request(_mpi.handle(request))
+    def _nullify(self, request: object) -> None:
         _mpi.set_handle(request, _mpi.request_null)
         _mpi.set_payload(request, None)
 
-    def wait_for(self, operation: Operation) -> None:
-        if not operation.done:
-            _progress.enter()
-            try:
-                _progress.wait(operation)
-            finally:
-                _progress.leave()
+    def free(self, request: Any) -> None:
+        """An operation that is still running goes on, and keeps its array alive."""
+        operation: Operation | None = self.operation_of(request)
+        if operation is None and isinstance(_mpi.payload(request), Buffer) and request:
+            self._see_through(request)
+        elif operation is None:
+            MPI.Request.Free(request)
+        elif _mpi.payload(request) is operation:
+            operation.drop_request()
+        else:
+            _mpi.free_request(_mpi.handle(request))
+            getattr(request, "__dict__", {}).pop("persistent", None)
+        if operation is not None or not request:
+            self._nullify(request)
+
+    def _see_through(self, request: Any) -> None:
+        """For a request of the library's own, whose memory must outlive the message."""
+        orphan: Orphan = Orphan()
+        orphan.request, orphan.memory = _mpi.handle(request), _mpi.payload(request)
+        self._nullify(request)
+        with _progress:
+            transfers.follow(orphan, -1)
 
     def advance(self, operation: Operation | None) -> None:
         """One round, for a call that tests."""
@@ -129,25 +165,30 @@ class Completion:
             finally:
                 _progress.leave()
 
+    def _wait_for_theirs(self, request: Any, status: object, style: Style) -> Any:
+        while _job.outstanding and not self._is_done(request):
+            self.advance(None)
+        return style.wait(request, status)
+
     def wait(self, request: object, status: object, style: Style) -> Any:
-        if not self.is_ours(request):
-            while _job.outstanding and not MPI.Request.Get_status(request):  # type: ignore[arg-type]
-                self.advance(None)
-            return style.wait(request, status)
         operation: Operation | None = self.operation_of(request)
-        if operation is not None:
-            self.wait_for(operation)
-        self._raise(self._collect(request, operation, status, style))
+        if operation is None:
+            return self._wait_for_theirs(request, status, style)
+        _progress.enter()
+        try:
+            _progress.wait(operation)
+            self._raise(self._collect(request, operation, status, style))
+        finally:
+            _progress.leave()
         return None if style.pickled else True
 
     def test(self, request: object, status: object, style: Style) -> Any:
-        ours = self.is_ours(request)
-        operation: Operation | None = self.operation_of(request) if ours else None
+        operation: Operation | None = self.operation_of(request)
         if operation is None or not operation.done:
             self.advance(operation)
-        if not ours:
+        if operation is None:
             return style.test(request, status)
-        done: bool = operation is None or operation.done
+        done: bool = operation.done
         if done:
             self._raise(self._collect(request, operation, status, style))
         return (done, None) if style.pickled else done
@@ -158,73 +199,71 @@ class Completion:
 
     def _theirs(self, requests: Sequence[Any]) -> list[Any]:
         """The list as mpi4py may see it."""
-        return [MPI.REQUEST_NULL if self.is_ours(request) else request for request in requests]
+        return [request if self.operation_of(request) is None else MPI.REQUEST_NULL for request in requests]
 
     def _status_at(self, statuses: Any, index: int) -> object:
+        """As in mpi4py, a list grows and any other sequence takes what it can."""
         if statuses is None:
             return None
-        while len(statuses) <= index:
+        while len(statuses) <= index and isinstance(statuses, list):
             statuses.append(MPI.Status())
-        return statuses[index]
+        return statuses[index] if index < len(statuses) else None
 
-    def _raise_in_status(self, errors: list[Any], statuses: Any) -> None:
-        """`errors` has an entry for each status."""
-        failures = [error for error in errors if error is not None]
-        if not failures:
-            return
-        for status, error in zip(statuses or (), errors, strict=False):
-            status.error = 0 if error is None else getattr(error, "error_code", MPI.ERR_OTHER)
-        if isinstance(failures[0], MPI.Exception):
-            raise MPI.Exception(MPI.ERR_IN_STATUS) from failures[0]
-        raise failures[0]
+    def _raise_in_status(self, errors: dict[int, Any], statuses: Any, count: int) -> None:
+        """`errors` are by the index of their status."""
+        for index, status in enumerate((statuses or ())[:count]):
+            status.error = getattr(errors[index], "error_code", MPI.ERR_OTHER) if index in errors else MPI.SUCCESS
+        first = errors[min(errors)]
+        if isinstance(first, MPI.Exception):
+            raise MPI.Exception(MPI.ERR_IN_STATUS) from first
+        raise first
 
     def wait_all(self, requests: Sequence[Any], statuses: Any, style: Style) -> Any:
+        """Collects each request as soon as it can, while the later ones are still under way."""
         operation: Operation | None
-        only_ours = True
-        for request in requests:
-            if self.is_ours(request):
-                operation = self.operation_of(request)
+        index: int
+        inside: bool = False
+        errors: dict[int, Any] = {}
+        objects: list[Any] = []
+        try:
+            for index, request in enumerate(requests):
+                operation, status, result = self.operation_of(request), self._status_at(statuses, index), None
+                if inside != (operation is not None):  # the lock must not be held while mpi4py blocks
+                    inside = not inside
+                    _progress.enter() if inside else _progress.leave()
                 if operation is not None:
-                    self.wait_for(operation)
-            elif request:
-                only_ours = False
-                while _job.outstanding and not MPI.Request.Get_status(request):
-                    self.advance(None)
-        if only_ours and not style.pickled:
-            self._collect_all(requests, statuses, style, None)
-            return True
-        wait_all = MPI.Request.waitall if style.pickled else MPI.Request.Waitall
-        return self._finish_all(wait_all, requests, statuses, style)
+                    _progress.wait(operation)
+                    if (error := self._collect(request, operation, status, style)) is not None:
+                        errors[index] = error
+                else:
+                    try:
+                        result = self._wait_for_theirs(request, status, style)
+                    except MPI.Exception as failure:
+                        errors[index] = failure
+                if style.pickled:
+                    objects.append(result)
+        finally:
+            if inside:
+                _progress.leave()
+        if errors:
+            self._raise_in_status(errors, statuses, len(requests))
+        return objects if style.pickled else True
 
     def test_all(self, requests: Sequence[Any], statuses: Any, style: Style) -> Any:
         operation: Operation | None
         self.advance(None)
         for request in requests:
-            operation = self.operation_of(request) if self.is_ours(request) else None
-            if operation is not None and not operation.done:
+            operation = self.operation_of(request)
+            if not (self._is_done(request) if operation is None else operation.done):
                 return (False, None) if style.pickled else False
-        return self._finish_all(style.test_all, requests, statuses, style)
+        result = self.wait_all(requests, statuses, style)
+        return (True, result) if style.pickled else True
 
-    def _finish_all(self, call: Any, requests: Sequence[Any], statuses: Any, style: Style) -> Any:
-        """All of ours are done, and are collected if mpi4py finds the same of its own."""
-        theirs = self._theirs(requests)
-        result = call(theirs, statuses)
-        if result is not False and not (isinstance(result, tuple) and not result[0]):
-            self._collect_all(requests, statuses, style, theirs)
-        return result
-
-    def _collect_all(self, requests: Sequence[Any], statuses: Any, style: Style, theirs: list[Any] | None) -> None:
-        errors: list[Any] | None = None
-        index: int
-        for index, request in enumerate(requests):
-            if theirs is None or theirs[index] is not request:
-                operation = self.operation_of(request) if self.is_ours(request) else None
-                error = self._collect(request, operation, self._status_at(statuses, index), style)
-                if error is not None:
-                    errors = errors or [None] * len(requests)
-                    errors[index] = error
-        if errors is not None:
-            self._raise_in_status(errors, statuses)
+    def _is_done(self, request: Any) -> bool:
+        try:
+            return MPI.Request.Get_status(request)
+        except MPI.Exception:  # it has failed, which collecting it will report
+            return True
 
     def _done_among(self, requests: Sequence[Any], most: int) -> list[int] | None:
         """The indices of those of ours that are done; None if none of ours is active."""
@@ -232,8 +271,8 @@ class Completion:
         found: list[int] | None = None
         index: int
         for index, request in enumerate(requests):
-            operation = self.operation_of(request) if self.is_ours(request) else None
-            if operation is not None:
+            operation = self.operation_of(request)
+            if operation is not None and operation is not _INACTIVE:
                 found = found or []
                 if operation.done:
                     found.append(index)
@@ -247,7 +286,7 @@ class Completion:
         ours = self._done_among(requests, 1)
         if ours:
             request = requests[ours[0]]
-            self._raise(self._collect(request, self.operation_of(request), status, style))
+            self._raise(self._collect(request, cython.cast(Operation, self.operation_of(request)), status, style))
             return (ours[0], True, None) if style.pickled else (ours[0], True)
         result = style.test_any(self._theirs(requests), status)
         return (result[0], False, *result[2:]) if ours is not None and result[0] == MPI.UNDEFINED else result
@@ -261,12 +300,13 @@ class Completion:
         if ours is None:
             return indices, objects
         indices = indices or []
-        errors: list[Any] = [None] * len(indices)
-        for index in ours:
-            request = requests[index]
-            status = self._status_at(statuses, len(errors))
-            errors.append(self._collect(request, self.operation_of(request), status, style))
-        self._raise_in_status(errors, statuses)
+        errors: dict[int, Any] = {}
+        for position, index in enumerate(ours, len(indices)):
+            request, status = requests[index], self._status_at(statuses, position)
+            if error := self._collect(request, cython.cast(Operation, self.operation_of(request)), status, style):
+                errors[position] = error
+        if errors:
+            self._raise_in_status(errors, statuses, len(indices) + len(ours))
         return indices + ours, (objects or []) + [None] * len(ours)
 
 

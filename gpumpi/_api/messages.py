@@ -29,7 +29,7 @@ def attempt(probe: Callable[..., T], comm: Any, wait: bool, *arguments: Any) -> 
 
 def unpickle(held: Held, status: Status) -> Any:
     data = bytearray(held.size)
-    exchange.conclude(exchange.receive_held(held, data, None, None), status)
+    exchange.run(exchange.plan_matched(held, data, None, None), status)
     return MPI.pickle.loads(data) if data else None
 
 
@@ -102,12 +102,12 @@ class Message(Predefined, MPI.Message, metaclass=Replacing):
     def Recv(self, buf: Any, status: Status = None, *, stream: Any = None, host_copy: Any = None) -> None:
         if (held := self._held()) is None:
             return self._plain("Recv", buf, status)
-        exchange.conclude(self._consume(exchange.receive_held(held, buf, stream, host_copy)), status)
+        exchange.run(self._consume(exchange.plan_matched(held, buf, stream, host_copy)), status)
 
     def Irecv(self, buf: Any, *, stream: Any = None, host_copy: Any = None) -> Request:
         if (held := self._held()) is None:
             return self._plain("Irecv", buf)
-        return exchange.request_for(self._consume(exchange.receive_held(held, buf, stream, host_copy)))
+        return exchange.begin(self._consume(exchange.plan_matched(held, buf, stream, host_copy)))
 
     def recv(self, status: Status = None) -> Any:
         held = mpi.payload(self)

@@ -9,6 +9,7 @@ import itertools
 import operator
 from typing import Any, Literal
 
+import numpy as np
 from mpi4py import MPI
 
 from gpumpi._buffers.buffer import Buffer
@@ -26,7 +27,11 @@ Block = tuple[int, int, TypePlan]  # byte offset, count, datatype
 
 def element_type(buffer: Buffer, reduces: bool) -> MPI.Datatype:
     specs.read_element(buffer)
-    datatype = MPI.BFLOAT16_T if buffer.typecode == "bf2" else MPI._typedict.get(buffer.typecode or "")
+    typecode = buffer.typecode or "V"
+    # The same datatype as for a NumPy array, with which it may be reduced: LONG, say, and not INT64_T.
+    if typecode[0] in "iu" and typecode[1:].isdigit():
+        typecode = np.dtype(typecode).char
+    datatype = MPI.BFLOAT16_T if typecode == "bf2" else MPI._typedict.get(typecode)
     if datatype:
         return datatype
     if reduces or f"u{buffer.itemsize}" not in MPI._typedict:

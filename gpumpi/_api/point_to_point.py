@@ -6,8 +6,10 @@ from typing import Any
 from mpi4py import MPI
 from mpi4py.MPI import ANY_SOURCE, ANY_TAG
 
-from gpumpi._api.exchange import RECEIVE, Exchange, Plan, exchange
+from gpumpi._api.completion import completion
+from gpumpi._api.exchange import Exchange, exchange
 from gpumpi._api.kinship import Mixin
+from gpumpi._api.plan import RECEIVE, Plan
 from gpumpi._library.calls import BUFFERED, STANDARD, SYNCHRONOUS
 from gpumpi._protocols.operation import Pair
 
@@ -112,7 +114,7 @@ class PointToPoint(Mixin):
         stream: Any = None,
         host_copy: Any = None,
     ) -> Any:
-        return _exchange.request_for(
+        return completion.request_for(
             _pair(self, sendbuf, dest, sendtag, recvbuf, source, recvtag, stream, host_copy, False)
         )
 
@@ -141,4 +143,4 @@ class PointToPoint(Mixin):
         stream: Any = None,
         host_copy: Any = None,
     ) -> Any:
-        return _exchange.request_for(_pair(self, buf, dest, sendtag, buf, source, recvtag, stream, host_copy, True))
+        return completion.request_for(_pair(self, buf, dest, sendtag, buf, source, recvtag, stream, host_copy, True))

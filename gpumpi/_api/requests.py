@@ -9,12 +9,10 @@ from mpi4py import MPI
 from gpumpi._api.completion import BUFFER, PEEK, PICKLE, Completion, Persistent, Style, completion
 from gpumpi._api.kinship import Predefined, Replacing, adopt_results
 from gpumpi._engine.progress import Progress, progress
-from gpumpi._library.calls import Mpi, mpi
 from gpumpi._protocols.operation import Operation
 
 _completion: Completion = completion
 _progress: Progress = progress
-_mpi: Mpi = mpi
 _BUFFER: Style = BUFFER
 _PICKLE: Style = PICKLE
 _PEEK: Style = PEEK
@@ -36,29 +34,26 @@ def _wait_some(requests: Requests, statuses: object, style: Style) -> tuple[Any,
 
 
 def _cancel(request: MPI.Request) -> None:
-    if not _completion.is_ours(request):
-        MPI.Request.Cancel(request)
-        return
     operation: Operation | None = _completion.operation_of(request)
-    if operation is not None:
+    if operation is None:
+        MPI.Request.Cancel(request)
+    else:
         with _progress:
             operation.cancel()
 
 
 def _start_all(requests: Sequence[MPI.Prequest]) -> None:
-    persistent: Persistent
-    same_call = False
+    persistent: Persistent | None
     _progress.enter()
     try:
         for request in requests:
-            if not _completion.is_ours(request):
+            persistent = None if _completion.operation_of(request) is None else _completion.persistent_of(request)
+            if persistent is None:
                 MPI.Prequest.Start(request)
                 continue
-            persistent = _mpi.payload(request)  # type: ignore[assignment]
             if persistent.active is not None:
                 raise MPI.Exception(MPI.ERR_REQUEST)
-            persistent.start(same_call)
-            same_call = True
+            persistent.start()
         if len(requests) > 1:  # a batch by the user's own word
             _progress.poll()
     finally:
@@ -157,15 +152,10 @@ class Request(Predefined, MPI.Request, metaclass=Replacing):
     cancel = Cancel
 
     def Free(self) -> None:
-        if _completion.is_ours(self):
-            _completion.free(self)
-        else:
-            MPI.Request.Free(self)
+        _completion.free(self)
 
 
 class Prequest(Request, MPI.Prequest):
-    __slots__ = ()
-
     def Start(self) -> None:
         _start_all((self,))
 
@@ -182,4 +172,5 @@ class Grequest(Request, MPI.Grequest):
         return cls(MPI.Grequest.Start(*arguments, **keywords))
 
 
+completion.request_class = Request
 adopt_results(Request, "fromhandle", "fromint", "f2py")

@@ -6,7 +6,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from gpumpi._api.exchange import exchange
+from gpumpi._api.completion import completion
 from gpumpi._api.mirror import Form, Mirror
 from gpumpi._counters import counters
 from gpumpi._engine.posting import poster
@@ -89,7 +89,7 @@ class Staging(Group):
             self.begin()
             self.request = mpi.handle(self.inner)
             poller.transfers.follow(self, -1)
-        return exchange.request_for(self)
+        return completion.request_for(self)
 
     def on_message(self, code: int) -> None:
         self.fail(MPI.Exception(code) if code else None)

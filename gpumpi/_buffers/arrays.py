@@ -172,6 +172,8 @@ class Interchange(Library):
 
 class Libraries:
     by_type: dict[type, Library]
+    latest_type: object
+    latest: Library
     buffer_protocol: Library
 
     def __init__(self) -> None:
@@ -179,10 +181,11 @@ class Libraries:
         self.buffer_protocol = BufferProtocol()
 
     def of(self, array: object) -> Library:
-        library: Library | None = self.by_type.get(type(array))
-        if library is None:
-            library = self.by_type[type(array)] = self._recognise(array)
-        return library
+        if type(array) is not self.latest_type:
+            library: Library = self.by_type.get(type(array)) or self._recognise(array)
+            self.by_type[type(array)] = library
+            self.latest, self.latest_type = library, type(array)
+        return self.latest
 
     def _recognise(self, array: object) -> Library:
         if self._is_a(array, "cupy", "ndarray"):

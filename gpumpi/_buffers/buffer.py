@@ -14,6 +14,7 @@ from cython.cimports.gpumpi.c_task import address_of
 from gpumpi._buffers.runs import RunTable
 from gpumpi._buffers.typemap import MAX_RUNS, TypeMap, fold
 from gpumpi._device.gpu import PieceList, Place
+from gpumpi._memory.regions import Region
 
 
 class Buffer(Place):
@@ -27,10 +28,12 @@ class Buffer(Place):
     contiguous: bool
     address: int  # of the first element
     stream: int
+    failure: Exception | None  # CUDA would not say what it is; it then has no bytes
     refusal: str | None  # why it cannot be received into
     array: object
     library: object  # what read the array
     export: object  # what else must live while the memory is in use
+    allocation: Region | None  # once the sender has found it among its exports
     view: View
     itemsize: int  # with `typecode`, known only once the library has been asked for the element
     typecode: str | None
@@ -158,3 +161,11 @@ class Buffer(Place):
         else:
             with cython.nogil:
                 c_pieces.move_message_on_host(first, count, start, length, flat, gather)
+
+
+def unreadable(failure: Exception) -> Buffer:
+    """Stands in for an array that CUDA failed on. Its operation still runs, so that the peer is not stranded."""
+    buffer: Buffer = Buffer()
+    buffer.set_contiguous(0, 0)
+    buffer.failure = failure
+    return buffer

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import operator
+import warnings
 from typing import Any, NamedTuple
 
 from gpumpi._device import cuda
@@ -114,11 +115,11 @@ def read_cuda_array_interface(array: Any) -> Export:
         raise BufferError("__cuda_array_interface__: masked arrays are not supported")
     if min(shape, default=0) < 0:
         raise BufferError(f"__cuda_array_interface__: negative length in the shape {shape}")
-    if typestr[:1] not in ("<", "|", "=") or not typestr[2:].partition("[")[0].isdigit():
+    if typestr[:1] not in ("<", "|", "="):
         raise BufferError(f"__cuda_array_interface__: {typestr!r} is no type in native byte order")
-    if interface.get("descr") is not None:
-        expect("descr", interface["descr"], list)
     itemsize = int(typestr[2:].partition("[")[0])
+    if interface.get("descr") is not None and expect("descr", interface["descr"], list) != [("", typestr)]:
+        warnings.warn("__cuda_array_interface__: descr is ignored", RuntimeWarning, stacklevel=1)
     if strides is not None:
         strides = tuple(map(operator.index, expect("strides", strides, tuple)))
         # A GPU cannot load an element that is not aligned, so no array library makes one.

@@ -11,6 +11,7 @@ from cython.cimports.gpumpi._device.c_pieces import Pieces
 
 from gpumpi._counters import counters
 from gpumpi._device import cuda
+from gpumpi._numbers import Stack
 
 FUNCTIONS = (
     *("cuPointerGetAttributes", "cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent", "cuEventRecord"),
@@ -63,7 +64,7 @@ class Gpu:
     few_kernel: int
     many_kernel: int
     missing_kernel: str | None
-    spare_events: list[int]
+    spare_events: Stack
 
     def __init__(self, ordinal: int) -> None:
         # Only a process that uses a GPU pays for loading NVRTC's bindings.
@@ -75,7 +76,7 @@ class Gpu:
         self.context = cuda.Context(ordinal)
         self.handle = self.context.handle
         self.service_stream, self.handoff_stream = self.context.new_stream(), self.context.new_stream()
-        self.spare_events = []
+        self.spare_events = Stack()
         # Loading waits for the whole device, so it is done at first use and never later.
         try:
             image = kernel_image(self.hardware.architecture, cuda.call("cuDriverGetVersion"))
@@ -86,7 +87,7 @@ class Gpu:
 
     def record(self, stream: int) -> int:
         """An event after all that is queued on the stream. Give it back to `spare_events`."""
-        event: int = self.spare_events.pop() if self.spare_events else self.context.new_event()
+        event: int = self.spare_events.pop() if self.spare_events.count else self.context.new_event()
         _check(c_driver.record_event(self.handle, event, stream), "recording an event on the array's stream")
         return event
 
@@ -107,7 +108,7 @@ class Gpu:
         for stream in streams - {self.handoff_stream}:
             event = self.record(stream)
             self.context.order_after(self.handoff_stream, event)
-            self.spare_events.append(event)
+            self.spare_events.push(event)
         return self.handoff_stream
 
     def write_flag(self, stream: int, flag: int, mark: int) -> None:

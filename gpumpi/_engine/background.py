@@ -1,21 +1,23 @@
 """The progress thread: stands in for a caller who is elsewhere, closes idle mappings, and notices stalls."""
 
+import itertools
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from gpumpi._copying.copier import copiers
 from gpumpi._engine.progress import progress
 from gpumpi._library.calls import mpi
 from gpumpi._memory.mappings import mappings
+from gpumpi._memory.regions import Region
 from gpumpi._protocols.incoming import Incoming, receivers
 from gpumpi._protocols.job import job
 from gpumpi._protocols.outgoing import Outgoing, senders
 from gpumpi._settings import settings
 
 # In nanoseconds. It polls hard while things move, and ever more seldom while they do not.
-SHORTEST_PAUSE, LONGEST_PAUSE = 10_000, 20_000_000
+SHORTEST_PAUSE, LONGEST_PAUSE = 10_000, 10_000_000
 CHORES_EVERY = 250_000_000
 
 
@@ -51,21 +53,32 @@ class Background(threading.Thread):
             lively = progress.stand_in() or departure != progress.last_departure()
             departure = progress.last_departure()
             pause = SHORTEST_PAUSE if lively else min(pause + pause // 4, LONGEST_PAUSE)
+            if mappings.has_dead:
+                self.close_mappings(mappings.take_dead)
             if time.monotonic_ns() >= chores_at:
                 self.do_chores()
                 chores_at = time.monotonic_ns() + CHORES_EVERY
 
+    def close_mappings(self, take: Callable[[], list[Region]]) -> None:
+        """Outside the engine's lock, since closing one may wait for the device."""
+        progress.lock()
+        try:
+            regions = take()
+        finally:
+            progress.unlock()
+        for region in regions:
+            region.close()
+
     def do_chores(self) -> None:
-        if not (mappings.transient or senders.transfers or receivers.transfers):
+        if mappings.transient:
+            self.close_mappings(mappings.take_idle)
+        if not settings.stall_warning or not (senders.transfers.count or receivers.count):
             return
         progress.lock()
         try:
-            idle = mappings.take_idle(False)
-            stalled = list(self.find_stalls()) if settings.stall_warning else []
+            stalled = list(self.find_stalls())
         finally:
             progress.unlock()
-        for region in idle:
-            region.close()
         for text in stalled:
             print(
                 f"gpumpi: rank {job.rank} has waited {settings.stall_warning:g} s on {text}",
@@ -75,8 +88,9 @@ class Background(threading.Thread):
 
     def find_stalls(self) -> Iterator[str]:
         now = time.monotonic()
-        transfers: list[Outgoing | Incoming] = [*senders.transfers.values(), *receivers.transfers.values()]
-        for transfer in transfers:
+        for transfer in itertools.chain(senders.transfers.items, *(peer.receives for peer in job.peers.values())):
+            if not isinstance(transfer, Outgoing | Incoming):
+                continue
             transfer.waiting_since = transfer.waiting_since or now
             if not transfer.warned and now - transfer.waiting_since >= settings.stall_warning:
                 transfer.warned = True

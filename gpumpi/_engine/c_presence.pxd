@@ -1,9 +1,10 @@
 cdef extern from "gpumpi/_engine/presence.h" nogil:
     ctypedef struct Presence:
-        int inside, busy, stopping
+        int inside, busy, wanted, stopping
         long long left_at
     void unpark(Presence *presence)
     void note_departure(Presence *presence)
+    bint is_unattended(const Presence *presence, long long now)
     void await_absence(Presence *presence, long long pause, long long longest)
     void sharpen_timers()
     int sched_yield()

@@ -81,7 +81,7 @@ class Channel:
 
     def holds_back(self, rank: int) -> bool:
         outlet: Outlet | None = self.outlets.get(rank)
-        return outlet is not None and outlet.held > 0
+        return outlet is not None and outlet.first_held is not None
 
     def raise_error(self, error: MPI.Exception) -> None:
         """An error that gpumpi found, and that the library would have given to the error handler."""

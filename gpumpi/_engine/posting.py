@@ -1,9 +1,10 @@
 # cython: language_level=3
-"""Starts sends, receives and local copies. Every method expects the engine's lock to be held."""
+"""Starts sends, receives and local copies. Every method but `pack` expects the engine's lock to be held."""
 
 from mpi4py import MPI
 
-from gpumpi._buffers.buffer import Buffer
+from gpumpi._buffers.buffer import Buffer, unreadable
+from gpumpi._copying.copier import Copier
 from gpumpi._device.cuda import DeviceError
 from gpumpi._engine.channel import Channel, Held
 from gpumpi._engine.progress import Progress, progress
@@ -26,16 +27,22 @@ _senders: Senders = senders
 _BUFFERED: int = BUFFERED
 # A send this large gains more from starting at once than from a batch.
 _STARTS_AT_ONCE: int = 8 << 20
+# And of a long row of sends, the receiver can work on the first while the rest are being posted.
+_LARGEST_BATCH: int = 32
 
 
 class Poster:
-    """`blocking`: the caller waits next, for nothing else. `same_call`: it queued no GPU work since the last post."""
-
-    def _prepare(self, operation: Operation, buffer: Buffer, host_copy: Buffer | None) -> None:
-        operation.buffer, operation.host_copy = buffer, host_copy
+    def _prepare(self, operation: Operation, buffer: Buffer, host_copy: Buffer | None, copier: Copier | None) -> None:
+        operation.buffer, operation.host_copy, operation.copier, operation.error = (
+            buffer,
+            host_copy,
+            copier,
+            buffer.failure,
+        )
         _mpi.clear_status(operation.status())
-        if buffer.gpu is not None:
-            operation.copier = _progress.copier_for(buffer.gpu)
+
+    def _copier(self, buffer: Buffer) -> Copier | None:
+        return None if buffer.gpu is None else _progress.copier_for(buffer.gpu)
 
     def _select(self, outlet: Outlet, buffer: Buffer, mode: int) -> Send:
         peer: Peer | None = outlet.peer
@@ -44,10 +51,9 @@ class Poster:
             return Send.__new__(Send)
         if peer is None or mode == _BUFFERED:
             return EagerSend.__new__(EagerSend)
-        _progress.copier_for(buffer.gpu)
         if peer.same_node and not peer.gpu:
             _progress.read_mail()
-        ranking: list[Step] = _selector.ranking(buffer, peer, len(_senders.transfers))
+        ranking: list[Step] = _selector.ranking(buffer, peer, _senders.transfers.count)
         for level in range(len(ranking)):
             step = ranking[level]
             if (
@@ -65,26 +71,20 @@ class Poster:
             channel.raise_error(MPI.Exception(MPI.ERR_TAG))
 
     def send(
-        self,
-        channel: Channel,
-        buffer: Buffer,
-        dest: int,
-        tag: int,
-        mode: int,
-        host_copy: Buffer | None,
-        blocking: bool,
-        same_call: bool,
+        self, channel: Channel, buffer: Buffer, dest: int, tag: int, mode: int, host_copy: Buffer | None, blocking: bool
     ) -> Send:
+        """`blocking`: the caller waits next, and for nothing else."""
         outlet: Outlet = channel.outlet(dest)
+        copier: Copier | None = None
         self.check_tag(channel, tag)
         try:
-            send: Send = self._select(outlet, buffer, mode)
-            self._prepare(send, buffer, host_copy)
-        except DeviceError:
-            self.send_failure_notice(channel, dest, tag)
-            raise
+            copier = self._copier(buffer)
+        except DeviceError as error:
+            buffer = unreadable(error)
+        send: Send = self._select(outlet, buffer, mode)
+        self._prepare(send, buffer, host_copy, copier)
         send.outlet, send.tag, send.mode = outlet, tag, mode
-        send.start(blocking, same_call)
+        send.start(blocking)
         send.begin()
         if _job.tracer is not None and not send.done:
             send.trace = _job.tracer("send", buffer.nbytes, dest, tag)  # type: ignore[operator]
@@ -93,66 +93,49 @@ class Poster:
         if channel.has_twin or not _job.threaded:
             while not send.on_wire:
                 _progress.step()
-        if buffer.nbytes >= _STARTS_AT_ONCE and send.copier is not None:
-            _progress.poll()
+        if send.copier is not None:
+            send.copier.unpolled_sends += 1
+            if buffer.nbytes >= _STARTS_AT_ONCE or send.copier.unpolled_sends >= _LARGEST_BATCH:
+                _progress.poll()
         return send
 
-    def send_failure_notice(self, channel: Channel, dest: int, tag: int) -> None:
-        """For a send that CUDA did not even let start."""
-        send: Send = Send()
-        self._prepare(send, Buffer(), None)
-        send.outlet, send.tag = channel.outlet(dest), tag
-        send.use_failure_notice()
-        send.begin()
-        send.outlet.enter(send)
-
     def receive(
-        self, channel: Channel, buffer: Buffer, source: int, tag: int, host_copy: Buffer | None, same_call: bool
+        self,
+        channel: Channel | None,
+        held: Held | None,
+        buffer: Buffer,
+        source: int,
+        tag: int,
+        host_copy: Buffer | None,
     ) -> Receive:
-        try:
-            receive: Receive = self._new_receive(buffer, host_copy)
-        except DeviceError:
-            self.discard(channel, source, tag)
-            raise
-        receive.channel = channel
-        held: Held | None = channel.find_held(source, tag, True) if channel.held else None
-        if held is None:
-            receive.post(channel.handle, source, tag)
-        else:
-            receive.post_held(held)
-        return self._begin_receive(receive, source, tag, same_call)
-
-    def receive_held(self, held: Held, buffer: Buffer, host_copy: Buffer | None) -> Receive:
-        receive: Receive = self._new_receive(buffer, host_copy)
-        receive.post_held(held)
-        return self._begin_receive(receive, _mpi.source(held.status()), _mpi.tag(held.status()), False)
-
-    def discard(self, channel: Channel, source: int, tag: int) -> None:
-        """For a receive that CUDA did not even let start: takes its message, so that the sender finishes."""
-        nothing: Buffer = Buffer()
-        nothing.set_contiguous(0, 0)
-        self.receive(channel, nothing, source, tag, None, False).channel = None
-
-    def _new_receive(self, buffer: Buffer, host_copy: Buffer | None) -> Receive:
+        """On a channel, or of a message that a probe has matched."""
         receive: Receive = Receive.__new__(Receive)
-        self._prepare(receive, buffer, host_copy)
-        receive.receiving, receive.stream_ready = True, buffer.gpu is None
-        return receive
-
-    def _begin_receive(self, receive: Receive, source: int, tag: int, same_call: bool) -> Receive:
+        copier: Copier | None = None
+        try:
+            copier = self._copier(buffer)
+        except DeviceError as error:
+            buffer = unreadable(error)
+        self._prepare(receive, buffer, host_copy, copier)
+        receive.channel, receive.receiving, receive.stream_ready = channel, True, copier is None
+        if channel is not None and channel.held:
+            held = channel.find_held(source, tag, True)
+        if held is not None:
+            receive.post_held(held)
+        elif channel is not None:
+            receive.post(channel.handle, source, tag)
         receive.begin()
         if receive.done:
             return receive
         if _job.tracer is not None:
             receive.trace = _job.tracer("receive", receive.buffer.nbytes, source, tag)  # type: ignore[operator]
         if receive.copier is not None:
-            receive.copier.fences.add(receive, receive.buffer.stream, same_call)
+            receive.copier.fences.add(receive, receive.buffer.stream)
         return receive
 
     def await_stream(self, buffer: Buffer) -> None:
         """Waits for the work that is queued on a device buffer's stream."""
         wait: StreamWait = StreamWait.__new__(StreamWait)
-        self._prepare(wait, buffer, None)
+        self._prepare(wait, buffer, None, self._copier(buffer))
         if wait.copier is not None:
             wait.begin()
             wait.copier.fences.add_alone(wait, buffer.stream)
@@ -161,7 +144,7 @@ class Poster:
     def copy(self, buffer: Buffer, offset: int, length: int, flat: Region, address: int, gather: bool) -> Operation:
         """Between a range of a buffer, whose stream has been awaited, and flat memory at an address in a region."""
         copy: Operation = Operation.__new__(Operation)
-        self._prepare(copy, buffer, None)
+        self._prepare(copy, buffer, None, self._copier(buffer))
         copy.address, copy.pinned, copy.on_device = address, flat.pinned, flat.gpu is not None
         copy.begin()
         if copy.copier is None:
@@ -173,6 +156,12 @@ class Poster:
             copy.copier.scatter(copy, buffer, offset, length)
         return copy
 
+    def pack(self, buffer: Buffer, flat: Region, address: int) -> None:
+        """Copies all of a buffer, behind its stream, and waits."""
+        with _progress:
+            self.await_stream(buffer)
+            self.complete(self.copy(buffer, 0, buffer.nbytes, flat, address, True))
+
     def complete(self, operation: Operation) -> None:
         _progress.wait(operation)
         if operation.error is not None:
@@ -182,7 +171,7 @@ class Poster:
         """Until every send on the communicator is on the wire."""
         outlet: Outlet
         for outlet in list(channel.outlets.values()):
-            while outlet.held:
+            while outlet.first_held is not None:
                 _progress.step()
 
 

@@ -10,16 +10,23 @@ from cython.cimports.gpumpi._protocols import c_wire
 from cython.cimports.gpumpi.c_task import nanoseconds
 
 from gpumpi._copying.copier import Copier, Copiers, copiers
+from gpumpi._copying.fences import Moment, moment
 from gpumpi._device.gpu import Gpu
+from gpumpi._library.calls import Mpi, mpi
 from gpumpi._library.poller import Poller, receives, transfers
+from gpumpi._memory.mappings import Mappings, mappings
 from gpumpi._protocols.courier import Courier, Note, courier
 from gpumpi._protocols.incoming import Receivers, receivers
 from gpumpi._protocols.job import Job, Peer, job
-from gpumpi._protocols.operation import Operation
+from gpumpi._protocols.operation import Operation, Unannounced, unannounced
 from gpumpi._protocols.outgoing import Senders, senders
 from gpumpi._selector.selector import selector
 
+_mpi: Mpi = mpi
+_moment: Moment = moment
+_mappings: Mappings = mappings
 _job: Job = job
+_unannounced: Unannounced = unannounced
 _courier: Courier = courier
 _copiers: Copiers = copiers
 _receives: Poller = receives
@@ -32,6 +39,7 @@ _LINGER_NANOSECONDS: int = 1500
 # Then a waiting rank lets others have its core: there may be more ranks than cores.
 _SPIN_NANOSECONDS: int = 100_000
 _ROUNDS_BETWEEN_CHECKS: int = 32
+_ROUNDS_BETWEEN_ANNOUNCEMENTS: int = 4096
 
 
 class Progress:
@@ -41,6 +49,7 @@ class Progress:
     serving: int
     owner: int
     depth: int
+    thread: int  # the progress thread
     rounds: int
     arrival_at: int
     idle_rounds: int
@@ -57,6 +66,7 @@ class Progress:
             with cython.nogil:
                 c_presence.sched_yield()
         self.owner, self.depth = me, 1
+        _mpi.count_threads(0 if me == self.thread else 1 + (self.thread != 0))
 
     def unlock(self) -> None:
         self.depth -= 1
@@ -65,14 +75,18 @@ class Progress:
 
     def enter(self) -> None:
         self.presence.inside += 1
+        _moment.serial += 1
         self.lock()
 
     def leave(self) -> None:
         self.presence.inside -= 1
-        if _job.outstanding or _transfers.first is not None or _courier.addressed:
+        if _job.outstanding or _unannounced.count or _transfers.first is not None or _courier.addressed:
             c_presence.note_departure(cython.address(self.presence))
         else:
             self.presence.busy = False
+        if _mappings.has_dead:
+            self.presence.wanted = True
+            c_presence.unpark(cython.address(self.presence))
         self.unlock()
 
     def __enter__(self) -> None:
@@ -134,7 +148,7 @@ class Progress:
         progressed: bool = _transfers.first is not None and _transfers.poll()
         self.rounds += 1
         # With no transfer under way, mail can wait, and host messages should not pay for looking.
-        if _job.tokens and (_senders.transfers or _receivers.transfers or not self.rounds % _ROUNDS_BETWEEN_CHECKS):
+        if _job.tokens and (_senders.transfers.count or _receivers.count or not self.rounds % _ROUNDS_BETWEEN_CHECKS):
             arrived |= self.read_mail()
         for copier in _copiers.all:
             progressed |= copier.poll()
@@ -142,6 +156,8 @@ class Progress:
             if copier.inbound.open is not None and not self._lingers(arrived):
                 copier.inbound.flush()
         _courier.flush()
+        if _unannounced.count and not self.rounds % _ROUNDS_BETWEEN_ANNOUNCEMENTS:  # another thread may be waiting
+            _unannounced.announce()
         return arrived or progressed
 
     def _lingers(self, arrived: bool) -> bool:
@@ -187,6 +203,7 @@ class Progress:
         """For the progress thread. False once it has to stop."""
         with cython.nogil:
             c_presence.await_absence(cython.address(self.presence), pause, longest)
+        self.presence.wanted = False
         return not self.presence.stopping
 
     def stand_in(self) -> bool:
@@ -194,9 +211,14 @@ class Progress:
         progressed = False
         self.lock()
         try:
-            while self.presence.busy and not self.presence.inside and self.poll():
+            # The caller may have come and gone while this thread waited for the GIL.
+            while c_presence.is_unattended(cython.address(self.presence), nanoseconds()):
+                moved = self.poll()
+                _unannounced.announce()
+                if not moved:
+                    break
                 progressed = True
-            self.presence.busy = _job.outstanding > 0 or _transfers.first is not None
+            self.presence.busy = _job.outstanding > 0 or _unannounced.count > 0 or _transfers.first is not None
         finally:
             self.unlock()
         return progressed
@@ -205,10 +227,11 @@ class Progress:
         return self.presence.left_at
 
     def prepare_thread(self) -> None:
+        self.thread = PyThread_get_thread_ident()
         c_presence.sharpen_timers()
 
     def stop_thread(self) -> None:
-        self.presence.stopping = True
+        self.presence.stopping, self.thread = True, 0
         c_presence.unpark(cython.address(self.presence))
 
 

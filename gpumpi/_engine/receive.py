@@ -15,13 +15,16 @@ from gpumpi._engine.channel import Channel, Held
 from gpumpi._library.calls import Mpi, mpi
 from gpumpi._library.poller import Poller, receives
 from gpumpi._memory.pools import Pools, pools
-from gpumpi._protocols.incoming import Incoming, sender_failed
+from gpumpi._protocols.courier import Note
+from gpumpi._protocols.incoming import Incoming, Receivers, receivers, sender_failed
 from gpumpi._protocols.job import Job, job
 
 _mpi: Mpi = mpi
 _job: Job = job
 _pools: Pools = pools
 _poller: Poller = receives
+_receivers: Receivers = receivers
+_note: Note = Note()
 _eager: Tally = counters.received["eager"]
 # The addresses on which a receive is posted. A second one there would overwrite the first one's token.
 _posted_on: set[int] = set()
@@ -65,7 +68,7 @@ class Receive(Incoming):
 
     def _choose_memory(self, land: bool) -> None:
         buffer: Buffer = self.buffer
-        if not land and buffer.gpu is None:
+        if not land and buffer.gpu is None and self.error is None:
             if not _job.tokens and self.use_in_place(buffer, False):
                 return
             # A token that was cut short would strand its sender.
@@ -123,6 +126,9 @@ class Receive(Incoming):
         _mpi.set_count(self.status(), self.size)
         if token.failed:
             self.fail(sender_failed(token.sender))
+        elif token.first.length:
+            _note.record = token.first
+            _receivers.on_ready(_note, self.peer)
         return True
 
     def _truncate(self) -> None:
@@ -142,7 +148,7 @@ class Receive(Incoming):
             self._proceed()
 
     def _proceed(self) -> None:
-        if self.has_token and self.transfer:
+        if self.has_token and self.size:
             self.accept()
         elif self.has_token or self.slot is None or not self.size or self.error is not None:
             self.finish_message(self.size)

@@ -3,8 +3,8 @@
  * A handle is an int or a pointer, depending on the library. On the 64-bit little-endian machines
  * that CUDA runs on, both travel in one register and both start at the same byte of a zeroed word.
  *
- * Calls that can make progress run without the GIL: another thread may be inside the library,
- * holding its lock, and waiting for the GIL to run a Python reduction. */
+ * Calls that can make progress run without the GIL if the user has other threads: one of those may
+ * be inside the library, holding its lock, and waiting for the GIL to run a Python reduction. */
 #include <Python.h>
 
 #include "gpumpi/_task.h"
@@ -31,8 +31,18 @@ enum { PENDING = -1 };
 
 static inline void bind(int index, i64 value) { ((i64 *)&mpi)[index] = value; }
 
-#define WITHOUT_GIL(call) \
-    int code;             \
+static int is_alone;
+
+/* The progress thread does not count, since it calls MPI only under the engine's lock. */
+static inline void count_threads(int most) {
+    PyThreadState *thread = PyInterpreterState_ThreadHead(PyInterpreterState_Main());
+    for (; thread && most; most--) thread = PyThreadState_Next(thread);
+    is_alone = !thread;
+}
+
+#define WITHOUT_GIL(call)        \
+    if (is_alone) return (call); \
+    int code;                    \
     Py_BEGIN_ALLOW_THREADS code = (call); Py_END_ALLOW_THREADS return code
 
 static inline int test_once(i64 *request, i64 status) {
@@ -86,10 +96,15 @@ static inline void copy_status(i64 to, i64 from) { memcpy((void *)to, (void *)fr
 
 /* What a generalized request reports. MPI and gpumpi each let go of it once, in either order, and
  * MPI may do so on a thread without the GIL. */
-typedef struct {
+typedef struct Outcome {
     Envelope status;
     int code, holders;
+    i64 request;
+    struct Outcome *next_spare;
 } Outcome;
+
+/* Generalized requests that were never completed, because their owner did not wait in plain MPI. */
+static Outcome *spare_outcomes;
 
 static int report_outcome(Outcome *outcome, void *status) {
     memcpy(status, &outcome->status, mpi.status_size);
@@ -103,22 +118,41 @@ static int drop_outcome(Outcome *outcome) {
 
 static int ignore_cancel(Outcome *outcome, int complete) { return 0; }
 
-static inline i64 grequest_start(i64 *request) {
-    Outcome *outcome = (Outcome *)malloc(sizeof(Outcome));
-    if (!outcome) return 0;
+static inline i64 take_outcome(void) {
+    Outcome *outcome = spare_outcomes;
+    if (outcome) return spare_outcomes = outcome->next_spare, (i64)outcome;
+    if (!(outcome = (Outcome *)calloc(1, sizeof(Outcome)))) return 0;
     outcome->holders = 2;
-    *request = 0;
-    if (!mpi.grequest_start(report_outcome, drop_outcome, ignore_cancel, outcome, request)) return (i64)outcome;
+    if (!mpi.grequest_start(report_outcome, drop_outcome, ignore_cancel, outcome, &outcome->request)) return (i64)outcome;
     free(outcome);
     return 0;
 }
 
-static inline void grequest_complete(i64 request, i64 address, i64 status, int code) {
+static inline i64 outcome_request(i64 outcome) { return ((Outcome *)outcome)->request; }
+
+static inline void spare_outcome(i64 outcome) {
+    ((Outcome *)outcome)->next_spare = spare_outcomes;
+    spare_outcomes = (Outcome *)outcome;
+}
+
+static inline void complete_outcome(i64 address, i64 status, int code) {
     Outcome *outcome = (Outcome *)address;
-    outcome->status = *(Envelope *)status;
+    if (status) copy_status((i64)&outcome->status, status);
     outcome->code = code;
-    mpi.grequest_complete(request);
+    mpi.grequest_complete(outcome->request);
     drop_outcome(outcome);
+}
+
+static inline void free_spare_outcomes(void) {
+    while (spare_outcomes) {
+        i64 outcome = take_outcome(), request = outcome_request(outcome);
+        complete_outcome(outcome, 0, 0);
+        request_free(request);
+    }
+}
+
+static inline PyObject *new_instance(PyObject *type, PyObject *no_arguments) {
+    return ((PyTypeObject *)type)->tp_new((PyTypeObject *)type, no_arguments, NULL);
 }
 
 /* The fields of mpi4py's objects that its C API declares: the handle, and what a request keeps alive. */

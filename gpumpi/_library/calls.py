@@ -10,6 +10,7 @@ import gc
 
 import cython
 from cython.cimports.gpumpi._library import c_calls
+from cython.cimports.gpumpi.c_task import address_of
 from mpi4py import MPI
 
 from gpumpi._task import Task
@@ -73,14 +74,14 @@ class Mpi:
     def isend(
         self, task: Task, mode: int, address: int, count: int, datatype: int, peer: int, tag: int, comm: int, test: bool
     ) -> int:
-        status = task.status() if test else 0
+        status = address_of(task.envelope) if test else 0
         return c_calls.isend(mode, address, count, datatype, peer, tag, comm, cython.address(task.request), status)
 
     def irecv(self, task: Task, address: int, count: int, datatype: int, peer: int, tag: int, comm: int) -> int:
         return c_calls.irecv(address, count, datatype, peer, tag, comm, cython.address(task.request)) or c_calls.PENDING
 
     def test(self, task: Task) -> int:
-        return c_calls.test(cython.address(task.request), task.status())
+        return c_calls.test(cython.address(task.request), address_of(task.envelope))
 
     def imrecv(self, task: Task, address: int, count: int, datatype: int, message: int) -> int:
         return c_calls.imrecv(address, count, datatype, message, cython.address(task.request)) or c_calls.PENDING
@@ -91,17 +92,34 @@ class Mpi:
     def free_request(self, request: int) -> None:
         c_calls.request_free(request)
 
-    def start_generalized(self, request: object) -> int:
-        """Gives an mpi4py request a new generalized handle. Returns where its outcome goes."""
-        handle: int = 0
-        outcome = c_calls.grequest_start(cython.address(handle))
+    def count_threads(self, most: int) -> None:
+        """Calls keep the GIL from now on if there are at most so many threads."""
+        c_calls.count_threads(most)
+
+    def new_request(self, kind: object, handle: int, payload: object) -> object:
+        request = c_calls.new_instance(kind, ())
+        c_calls.set_handle(request, handle)
+        c_calls.set_payload(request, payload)
+        return request
+
+    def take_outcome(self) -> int:
+        """A generalized request that is pending. Either complete it, or give it back as a spare."""
+        outcome = c_calls.take_outcome()
         if not outcome:
             raise MemoryError("MPI could not create a request")
-        c_calls.set_handle(request, handle)
         return outcome
 
-    def complete_generalized(self, handle: int, outcome: int, status: int, code: int) -> None:
-        c_calls.grequest_complete(handle, outcome, status, code)
+    def outcome_request(self, outcome: int) -> int:
+        return c_calls.outcome_request(outcome)
+
+    def spare_outcome(self, outcome: int) -> None:
+        c_calls.spare_outcome(outcome)
+
+    def complete_outcome(self, outcome: int, status: int, code: int) -> None:
+        c_calls.complete_outcome(outcome, status, code)
+
+    def free_spare_outcomes(self) -> None:
+        c_calls.free_spare_outcomes()
 
     def status_of(self, status: object) -> int:
         if not isinstance(status, MPI.Status):

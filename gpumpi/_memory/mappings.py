@@ -1,8 +1,6 @@
 # cython: language_level=3
 """Other ranks' memory as this process has mapped it: opened once, and closed when it has gone idle."""
 
-from cython.cimports.gpumpi.c_task import nanoseconds
-
 from gpumpi._counters import Counters, counters
 from gpumpi._device.cuda import DeviceError
 from gpumpi._device.gpu import Gpu
@@ -10,8 +8,8 @@ from gpumpi._memory import regions
 from gpumpi._memory.regions import Region
 
 MOST_MAPPINGS = 1024
-# A mapping keeps memory alive that its owner has freed.
-IDLE_NANOSECONDS = 500_000_000
+# A mapping keeps memory alive that its owner has freed, so it is closed once this many sweeps found it unused.
+_IDLE_SWEEPS: int = 2
 _counters: Counters = counters
 
 
@@ -19,6 +17,8 @@ class Mapping:
     """One region of one peer. It is opened only when a chunk in it is really read."""
 
     key: object
+    rank: int
+    dead: bool
     handle: bytes
     size: int
     lasting: bool
@@ -28,17 +28,18 @@ class Mapping:
     region: Region | None
     failure: str | None
     users: int
-    last_used: int
+    idle_sweeps: int
 
     def release(self) -> None:
         self.users -= 1
-        self.last_used = nanoseconds()
+        self.idle_sweeps = 0
 
 
 class Mappings:
     by_key: dict[object, Mapping]
     transient: int  # how many are not lasting
     open_count: int
+    has_dead: bool
 
     def __init__(self) -> None:
         self.by_key = {}
@@ -49,7 +50,7 @@ class Mappings:
         mapping: Mapping | None = self.by_key.get(key)
         if mapping is None:
             mapping = self.by_key[key] = Mapping()
-            mapping.key = key
+            mapping.key, mapping.rank = key, rank
         mapping.users += 1
         return mapping
 
@@ -57,6 +58,19 @@ class Mappings:
         mapping.handle, mapping.remote_address, mapping.size = handle, address, size
         mapping.source_gpu, mapping.lasting = source_gpu, lasting
         self.transient += not lasting
+        if source_gpu and not lasting:
+            self._bury_overlapped(mapping)
+
+    def _bury_overlapped(self, new: Mapping) -> None:
+        """The peer has freed whatever lay where its new allocation lies."""
+        old: Mapping
+        for old in self.by_key.values():
+            if (
+                old is not new
+                and old.rank == new.rank
+                and -old.size < old.remote_address - new.remote_address < new.size
+            ):
+                old.dead = self.has_dead = True
 
     def open(self, mapping: Mapping, gpu: Gpu | None) -> Region | None:
         """The region as `gpu` (or the CPU alone) can reach it, or None, with the reason in `failure`."""
@@ -88,19 +102,32 @@ class Mappings:
         self.open_count += 1
         _counters.mappings_opened += 1
 
-    def take_idle(self, everything: bool) -> list[Region]:
-        """Forgets idle mappings. The caller closes them, outside the engine: that can wait for the device."""
+    def _forget(self, doomed: list[Mapping]) -> list[Region]:
+        """The caller closes the regions."""
         mapping: Mapping
-        idle = []
-        cutoff = nanoseconds() - IDLE_NANOSECONDS
-        for mapping in list(self.by_key.values()):
-            if not mapping.users and (everything or (not mapping.lasting and mapping.last_used < cutoff)):
-                del self.by_key[mapping.key]
-                self.transient -= not mapping.lasting
-                if mapping.region is not None:
-                    idle.append(mapping.region)
-        self.open_count -= len(idle)
-        return idle
+        regions = []
+        for mapping in doomed:
+            del self.by_key[mapping.key]
+            self.transient -= not mapping.lasting
+            if mapping.region is not None:
+                regions.append(mapping.region)
+        self.open_count -= len(regions)
+        return regions
+
+    def _unused(self) -> list[Mapping]:
+        return [mapping for mapping in self.by_key.values() if not mapping.users]
+
+    def take_dead(self) -> list[Region]:
+        self.has_dead = False
+        return self._forget([mapping for mapping in self._unused() if mapping.dead])
+
+    def take_idle(self) -> list[Region]:
+        for mapping in self._unused():
+            mapping.idle_sweeps += not mapping.lasting
+        return self._forget([mapping for mapping in self._unused() if mapping.idle_sweeps > _IDLE_SWEEPS])
+
+    def take_all(self) -> list[Region]:
+        return self._forget(self._unused())
 
 
 mappings = Mappings()

@@ -46,6 +46,8 @@ class Pool:
     in_use: int
     slabs: list[Slab]
     spares: dict[int, list[Slot]]
+    latest_size: int
+    latest_spares: list[Slot]
     carving: dict[int, Slab]
 
     def __init__(self, name: str, limit: int, slab_size: int) -> None:
@@ -58,7 +60,7 @@ class Pool:
         raise NotImplementedError
 
     def slot_size(self, nbytes: int) -> int:
-        size = _SMALLEST_SLOT
+        size: int = _SMALLEST_SLOT
         while size < nbytes:
             size *= 2
         if size <= self.slab_size:
@@ -68,8 +70,9 @@ class Pool:
 
     def acquire(self, nbytes: int, gpu: Gpu | None) -> Slot | None:
         size = self.slot_size(nbytes)
-        spares: list[Slot] | None = self.spares.get(size)
-        slot: Slot | None = spares.pop() if spares else self._carve(size, gpu)
+        if size != self.latest_size:
+            self.latest_spares, self.latest_size = self.spares.setdefault(size, []), size
+        slot: Slot | None = self.latest_spares.pop() if self.latest_spares else self._carve(size, gpu)
         if slot is not None:
             slot.slab.used += 1
             self.in_use += size
@@ -82,7 +85,7 @@ class Pool:
 
     def _carve(self, size: int, gpu: Gpu | None) -> Slot | None:
         slot: Slot = Slot.__new__(Slot)
-        slot.size, slot.pool, slot.spares = size, self, self.spares.setdefault(size, [])
+        slot.size, slot.pool, slot.spares = size, self, self.latest_spares
         slab: Slab | None = self.carving.get(size)
         if slab is None or slab.carved + size > slab.region.size:
             slab = self._grow(max(size, self.slab_size), gpu) or self._idle_slab(size)

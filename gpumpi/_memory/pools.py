@@ -2,6 +2,7 @@
 """The pools of this process: which kind of memory each holds, and what stands in when one is full."""
 
 import mmap
+import os
 
 from gpumpi._counters import Counters, counters
 from gpumpi._device.gpu import Gpu
@@ -85,8 +86,11 @@ class Pools:
         self.pinned = PinnedPool("pinned", settings.pinned_limit // 2, SLAB_SIZE)
         self.shared = SharedPool("shared", settings.pinned_limit // 2, SLAB_SIZE)
         self.pageable = PageablePool("pageable", UNBOUNDED, 4 * MIB)
-        self.user = UserPool("user", UNBOUNDED, 4 * MIB)
         self.outboxes, self.scratches = {}, {}
+        self.renew_user_pool()
+
+    def renew_user_pool(self) -> None:
+        self.user = UserPool("user", UNBOUNDED, 4 * MIB)
 
     def outbox(self, gpu: Gpu) -> Pool:
         return self.outboxes.get(gpu) or self.outboxes.setdefault(
@@ -125,3 +129,5 @@ class Pools:
 
 
 pools = Pools()
+# The slabs of `empty_pinned` are shared memory, so a child must not hand out its parent's free slots.
+os.register_at_fork(after_in_child=pools.renew_user_pool)

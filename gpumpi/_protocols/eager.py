@@ -16,7 +16,7 @@ _sent: Tally = counters.sent["eager"]
 
 
 class EagerSend(Send):
-    def start(self, blocking: bool, same_call: bool) -> None:
+    def start(self, blocking: bool) -> None:
         assert self.copier is not None
         if self.host_copy is not None and self.host_copy.pinned:
             self.address, self.pinned = self.host_copy.address, True
@@ -27,7 +27,7 @@ class EagerSend(Send):
             self.outlet.enter(self)
         else:
             self.outlet.enter(self)
-            self.copier.fences.add(self, self.buffer.stream, same_call)
+            self.copier.fences.add(self, self.buffer.stream)
 
     def on_stream_ready(self, failure: Exception | None) -> None:
         assert self.copier is not None

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import cython
 from cython.cimports.gpumpi._device import c_pieces
 from cython.cimports.gpumpi._protocols import c_wire
 from mpi4py import MPI
@@ -10,7 +11,6 @@ from mpi4py import MPI
 from gpumpi._copying.copier import Copier, Copiers, copiers
 from gpumpi._counters import Counters, counters
 from gpumpi._device.cuda import DeviceError
-from gpumpi._device.gpu import Gpus, gpus
 from gpumpi._memory.pools import Pools, pools
 from gpumpi._memory.regions import Region
 from gpumpi._protocols.courier import Courier, Note, courier
@@ -22,7 +22,6 @@ from gpumpi._protocols.send import Posted
 _courier: Courier = courier
 _counters: Counters = counters
 _copiers: Copiers = copiers
-_gpus: Gpus = gpus
 _pools: Pools = pools
 _protocols: list[Protocol] = PROTOCOLS
 
@@ -32,30 +31,22 @@ def sender_failed(rank: int) -> DeviceError:
 
 
 class Receivers:
-    """The transfers that this rank is receiving, by sender and number."""
-
-    transfers: dict[int, Incoming]
-    # Records and tokens travel on different communicators, and a token waits for its receive.
-    ahead_of_token: dict[int, list[Chunk]]
-
-    def __init__(self) -> None:
-        self.transfers, self.ahead_of_token = {}, {}
-
-    def key(self, peer: Peer, transfer: int) -> int:
-        return (transfer & 0xFFFFFFFFFF) << 23 | peer.rank
+    count: int  # the transfers that this rank is receiving
 
     def on_ready(self, note: Note, peer: Peer) -> None:
         chunk: IncomingChunk = IncomingChunk.__new__(IncomingChunk)
         chunk.protocol, chunk.peer = _protocols[note.record.protocol], peer
-        chunk.transfer, chunk.number = note.record.transfer, note.record.chunk
+        chunk.number = note.record.chunk
         chunk.offset, chunk.length, chunk.where = note.record.offset, note.record.length, note.record.where
         chunk.failed, chunk.placed = note.record.flag, note.record.placed
         if note.record.region.size:
             chunk.mapping = note.take_mapping(peer)
-        key: object = self.key(peer, chunk.transfer)
-        receive: Incoming | None = self.transfers.get(key)  # type: ignore[call-overload]
-        if receive is None:
-            self.ahead_of_token.setdefault(key, []).append(chunk)  # type: ignore[arg-type]
+        transfer: int = note.record.transfer
+        peer.make_room(transfer)
+        receive: Incoming | None = cython.cast(Incoming, peer.receives[transfer])
+        if receive is None:  # records and tokens travel on different communicators, and a token waits for its receive
+            chunk.following = cython.cast(Chunk, peer.chunks_ahead[transfer])
+            peer.chunks_ahead[transfer] = chunk
         else:
             receive.fetch(chunk)
 
@@ -66,6 +57,7 @@ _receivers: Receivers = receivers
 
 class IncomingChunk(Chunk):
     receive: Incoming
+    number: int
     failed: bool
     wanted: int  # what fits the buffer
 
@@ -83,8 +75,8 @@ class IncomingChunk(Chunk):
             self.buffer.move_on_host(self.offset, self.wanted, self.address, False)
             self.on_copied(None)
         else:
-            copier = copier or _copiers.find(_gpus.latest)
-            assert copier is not None
+            if copier is None:  # pinned host memory
+                copier = _copiers.all[0]
             copier.scatter(self, self.buffer, self.offset, self.wanted)
             if self.length < self.receive.size:
                 copier.inbound.flush()
@@ -97,14 +89,14 @@ class IncomingChunk(Chunk):
                 c_pieces.move_stretch(self.address, self.host_copy.address + self.offset, self.wanted, True)
             receive.mirrored += self.wanted
         self.vacate()
-        _courier.note.begin(c_wire.RELEASE, self.transfer, self.number)
+        _courier.note.begin(c_wire.RELEASE, 0, self.number)
         _courier.post(self.peer)
         receive.on_fetched(self)
 
     def refuse(self, reason: str) -> None:
         note: Note = _courier.note
         _counters.fall_back(self.protocol.name, reason)
-        note.begin(c_wire.REFUSE, self.transfer, self.number)
+        note.begin(c_wire.REFUSE, 0, self.number)
         # One of the user's allocations may fail to open where the next does not.
         unreachable = self.mapping is not None and self.mapping.lasting and self.mapping.failure is not None
         note.record.flag = unreachable or not self.protocol.allowed
@@ -127,16 +119,18 @@ class Incoming(Posted):
 
     def accept(self) -> None:
         """It has a token, and its buffer may be written."""
-        key: object = _receivers.key(self.peer, self.transfer)
-        chunk: IncomingChunk
-        _receivers.transfers[key] = self  # type: ignore[index]
+        chunk: IncomingChunk | None
+        peer: Peer = self.peer
+        peer.make_room(self.transfer)
+        peer.receives[self.transfer] = self
+        _receivers.count += 1
         if self.wants_accept:
             _courier.note.begin(c_wire.ACCEPT, self.transfer, 0)
             self._offer_host_copy(_courier.note)
             _courier.post(self.peer)
-        if _receivers.ahead_of_token:
-            for chunk in _receivers.ahead_of_token.pop(key, ()):  # type: ignore[call-overload]
-                self.fetch(chunk)
+        while (chunk := cython.cast(IncomingChunk, peer.chunks_ahead[self.transfer])) is not None:
+            peer.chunks_ahead[self.transfer], chunk.following = chunk.following, None
+            self.fetch(chunk)
 
     def _offer_host_copy(self, note: Note) -> None:
         if self.host_copy is not None and self.error is None and self.peer.same_node:
@@ -167,5 +161,6 @@ class Incoming(Posted):
         chunk.protocol.received.nbytes += chunk.length
         if self.fetched == self.size:
             chunk.protocol.received.messages += 1
-            del _receivers.transfers[_receivers.key(self.peer, self.transfer)]
+            self.peer.receives[self.transfer] = None
+            _receivers.count -= 1
             self.finish_message(self.size)

@@ -17,9 +17,16 @@ class Peer:
     barred: int  # a bit for each protocol that it cannot take
     letter: Task | None  # records for it that have not left yet
     letters_sent: int
+    receives: list[Task | None]  # by its number for the transfer
+    chunks_ahead: list[Task | None]  # likewise, each a chain: those announced before their token was matched
 
     def __init__(self, rank: int, same_node: bool) -> None:
-        self.rank, self.same_node = rank, same_node
+        self.rank, self.same_node, self.receives, self.chunks_ahead = rank, same_node, [], []
+
+    def make_room(self, transfer: int) -> None:
+        while len(self.receives) <= transfer:
+            self.receives.append(None)
+            self.chunks_ahead.append(None)
 
 
 class Job:
@@ -36,6 +43,7 @@ class Job:
     fenced_landings: bool  # the library may write an oversized message past a contiguous receive
     node_ranks: list[int]
     peers: dict[int, Peer]
+    latest: Peer | None
     outstanding: int  # operations that have not finished
     tracer: object  # opens an NVTX range, if that is on
 
@@ -43,8 +51,9 @@ class Job:
         self.node_ranks, self.peers = [], {}
 
     def peer(self, rank: int) -> Peer:
-        peer: Peer | None = self.peers.get(rank)
-        return self.peers.setdefault(rank, Peer(rank, rank in self.node_ranks)) if peer is None else peer
+        if self.latest is None or self.latest.rank != rank:
+            self.latest = self.peers.get(rank) or self.peers.setdefault(rank, Peer(rank, rank in self.node_ranks))
+        return self.latest
 
 
 job = Job()

@@ -27,9 +27,8 @@ class Operation(Copy):
     host_copy: Buffer | None
     mirrored: int  # bytes that have reached `host_copy` on their way
     parent: Operation | None
-    handle: int  # the generalized request that follows it
-    outcome: int
-    abandoned: bool  # the user has freed that request
+    handle: int  # the generalized request that stands for it, until that is freed
+    outcome: int  # and that request's state, until it is completed
     trace: Any
 
     def begin(self) -> None:
@@ -71,7 +70,8 @@ class Operation(Copy):
         self.vacate()
         self.done = True
         _job.outstanding -= 1
-        self.announce()
+        if self.outcome:
+            _unannounced.add(self)
         if self.trace is not None:
             self.trace()
         if self.parent is not None:
@@ -79,12 +79,52 @@ class Operation(Copy):
             self.parent = None
 
     def announce(self) -> None:
-        """Completes the generalized request, for a caller who waits in plain mpi4py."""
+        """Completes its generalized request, for a caller who waits in plain mpi4py."""
         if self.outcome:
-            _mpi.complete_generalized(self.handle, self.outcome, self.status(), self.error_code())
+            _mpi.complete_outcome(self.outcome, self.status(), self.error_code())
             self.outcome = 0
-        if self.abandoned:
+
+    def drop_request(self) -> None:
+        if self.outcome:
+            _mpi.spare_outcome(self.outcome)
+            if self.done:
+                _unannounced.withdraw()
+        elif self.handle:
             _mpi.free_request(self.handle)
+        self.outcome = self.handle = 0
+
+
+class Unannounced:
+    """Finished operations whose requests MPI still takes for pending.
+
+    Nearly all are collected through gpumpi a moment later, and then their handles can be used
+    again as they are. The rest are announced when the caller is away, or has been busy for long.
+    """
+
+    operations: list[Operation]
+    count: int
+
+    def __init__(self) -> None:
+        self.operations = []
+
+    def add(self, operation: Operation) -> None:
+        self.operations.append(operation)
+        self.count += 1
+
+    def withdraw(self) -> None:
+        self.count -= 1
+        if not self.count:
+            self.operations = []
+
+    def announce(self) -> None:
+        operation: Operation
+        for operation in self.operations:
+            operation.announce()
+        self.count, self.operations = 0, []
+
+
+unannounced = Unannounced()
+_unannounced: Unannounced = unannounced
 
 
 class Group(Operation):

@@ -11,10 +11,11 @@ from mpi4py import MPI
 
 from gpumpi._counters import Counters, counters
 from gpumpi._memory.mappings import Mapping
+from gpumpi._numbers import Numbered
 from gpumpi._protocols.courier import Courier, Note, courier
 from gpumpi._protocols.job import Peer
 from gpumpi._protocols.protocol import Chunk, Protocol, Step
-from gpumpi._protocols.send import Send
+from gpumpi._protocols.send import Send, Ticket
 from gpumpi._settings import MIB, settings
 
 _courier: Courier = courier
@@ -33,25 +34,24 @@ _COPIES_IN_FLIGHT: int = 3
 class Senders:
     """The transfers that this rank is sending."""
 
-    transfers: dict[int, Outgoing]
-    chunks: dict[int, Chunk]
-    serial: int
+    transfers: Numbered
+    chunks: Numbered
     unmatched_bytes: int
     matched_bytes: int
     starved: deque[Outgoing]
 
     def __init__(self) -> None:
-        self.transfers, self.chunks, self.starved = {}, {}, deque()
+        self.transfers, self.chunks, self.starved = Numbered(), Numbered(), deque()
 
     def on_accept(self, note: Note) -> None:
-        send: Outgoing = self.transfers[note.record.transfer]
+        send: Outgoing = self.transfers.items[note.record.transfer]  # type: ignore[assignment]
         if note.record.flag:
             send.landing, send.landing_offset = note.take_mapping(send.peer), note.record.where
         send.accepted = True
         send.pump()
 
     def on_answer(self, note: Note) -> None:
-        chunk: OutgoingChunk = self.chunks.pop(note.record.chunk)  # type: ignore[assignment]
+        chunk: OutgoingChunk = self.chunks.remove(note.record.chunk, True)  # type: ignore[assignment]
         if note.record.kind == c_wire.REFUSE:
             chunk.send.on_refusal(chunk, note.text(), note.record.flag)
         else:
@@ -61,7 +61,7 @@ class Senders:
 
     def feed_starved(self) -> None:
         send: Outgoing
-        while self.matched_bytes < _BUDGET and self.starved:
+        while self.starved and self.matched_bytes < _BUDGET:
             send = self.starved.popleft()
             send.starving = False
             send.pump()
@@ -92,13 +92,16 @@ class OutgoingChunk(Chunk):
         failed = self.send.error is not None
         if not failed:
             self.protocol.hand_over(self)
-        note.begin(c_wire.READY, self.transfer, self.number)
+        note.begin(c_wire.READY, self.send.number, _senders.chunks.add(self))
         note.record.protocol, note.record.flag, note.record.placed = self.protocol.number, failed, self.placed
         note.record.offset, note.record.length, note.record.where = self.offset, self.length, self.where
         if self.region is not None:
             note.put_region(self.region, self.address)
-        _senders.chunks[self.number] = self
-        _courier.post(self.peer)
+        ticket: Ticket | None = self.send.ticket
+        if ticket is not None and not self.send.on_wire and not ticket.token.first.length:
+            ticket.token.first = note.record
+        else:
+            _courier.post(self.peer)
 
     def on_message(self, code: int) -> None:
         if code:
@@ -112,11 +115,13 @@ class OutgoingChunk(Chunk):
         self.vacate()
         _senders.matched_bytes -= self.charge
         self.send.on_retired(self)
-        _senders.feed_starved()
+        if self.charge:
+            _senders.feed_starved()
 
 
 class Outgoing(Send):
     peer: Peer
+    number: int
     ranking: list[Step]
     level: int  # the best step that has not been ruled out
     unmatched_charge: int
@@ -135,7 +140,7 @@ class Outgoing(Send):
     waiting_since: float  # set by whoever looks for stalls, and cleared by any progress
     warned: bool
 
-    def start(self, blocking: bool, same_call: bool) -> None:
+    def start(self, blocking: bool) -> None:
         assert self.copier is not None
         step: Step = self.ranking[self.level]
         nbytes: int = self.buffer.nbytes
@@ -145,18 +150,19 @@ class Outgoing(Send):
         elif nbytes <= _LARGEST_UNMATCHED and _senders.unmatched_bytes + charge <= _BUDGET:
             self.early, self.unmatched_charge = True, charge
             _senders.unmatched_bytes += charge
-        _senders.serial += 1
-        self.token.transfer, self.token.size, self.token.wants_accept = _senders.serial, nbytes, not self.early
-        _senders.transfers[self.token.transfer] = self
-        ordered = blocking and self.unmatched_charge and nbytes <= step.chunk_size and self._offer_in_stream_order(step)
-        self.use_token()
-        self.outlet.enter(self)
-        if ordered or self.done:
-            return
-        if blocking:
+        self.number = _senders.transfers.add(self)
+        self.use_token(self.number, nbytes, not self.early)
+        if not blocking:
+            self.outlet.enter(self)
+            self.copier.fences.add(self, self.buffer.stream)
+        elif step.protocol.whole:  # if the stream is idle, the token itself says where the data is
             self.copier.fences.add_alone(self, self.buffer.stream)
+            self.outlet.enter(self)
+        elif self.unmatched_charge and nbytes <= step.chunk_size and self._offer_in_stream_order(step):
+            self.outlet.enter(self)
         else:
-            self.copier.fences.add(self, self.buffer.stream, same_call)
+            self.outlet.enter(self)
+            self.copier.fences.add_alone(self, self.buffer.stream)
 
     def _offer_in_stream_order(self, step: Step) -> bool:
         assert self.copier is not None
@@ -235,10 +241,8 @@ class Outgoing(Send):
 
     def _reserve(self, protocol: Protocol, offset: int, length: int) -> OutgoingChunk | None:
         chunk: OutgoingChunk = OutgoingChunk.__new__(OutgoingChunk)
-        _senders.serial += 1
         chunk.send, chunk.protocol, chunk.peer, chunk.buffer = self, protocol, self.peer, self.buffer
-        chunk.transfer, chunk.number, chunk.offset, chunk.length = self.token.transfer, _senders.serial, offset, length
-        chunk.host_copy = self.host_copy
+        chunk.offset, chunk.length, chunk.host_copy = offset, length, self.host_copy
         if self.landing is not None and protocol.places:
             chunk.mapping, chunk.where = self.landing, self.landing_offset + offset
             self.landing.users += 1
@@ -275,6 +279,7 @@ class Outgoing(Send):
 
     def on_message(self, code: int) -> None:
         self.token_sent = True
+        self.return_ticket()
         if code:  # MPI would not send the token, so no answer will come
             self.fail(MPI.Exception(code))
             self._close()
@@ -287,7 +292,8 @@ class Outgoing(Send):
             self._close()
 
     def _close(self) -> None:
-        del _senders.transfers[self.token.transfer]
+        # If chunks are unanswered, the receiver still has them under this number.
+        _senders.transfers.remove(self.number, not self.in_flight)
         _senders.unmatched_bytes -= self.unmatched_charge
         if self.landing is not None:
             self.landing.release()

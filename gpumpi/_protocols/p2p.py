@@ -6,9 +6,10 @@ serves strided data, and the allocators that have no IPC handle.
 """
 
 from gpumpi._buffers.buffer import Buffer
+from gpumpi._copying.copier import Copiers, copiers
 from gpumpi._counters import Counters, counters
 from gpumpi._device.cuda import DeviceError
-from gpumpi._device.gpu import Gpu, Gpus, gpus
+from gpumpi._device.gpu import Gpu
 from gpumpi._memory.pool import Slot
 from gpumpi._memory.pools import Pools, pools
 from gpumpi._memory.regions import Region
@@ -16,7 +17,7 @@ from gpumpi._protocols.job import Peer
 from gpumpi._protocols.protocol import Chunk, Protocol
 
 _counters: Counters = counters
-_gpus: Gpus = gpus
+_copiers: Copiers = copiers
 _pools: Pools = pools
 _MOST_EXPORTS: int = 16384
 
@@ -30,10 +31,10 @@ class ThroughIpc(Protocol):
     def reach(self, chunk: Chunk) -> str | None:
         assert chunk.mapping is not None
         gpu: Gpu | None = chunk.buffer.gpu
-        if gpu is None and chunk.buffer.pinned and chunk.buffer.contiguous:
-            gpu = _gpus.latest
+        if gpu is None and chunk.buffer.pinned and chunk.buffer.contiguous and _copiers.all:
+            gpu = _copiers.all[0].gpu
         if gpu is None:
-            return "the receive buffer is pageable host memory"
+            return "the receive buffer is host memory that no GPU in use can reach"
         if chunk.mapping.local and chunk.mapping.source_gpu != gpu.identity:
             return "both buffers are this rank's, on different GPUs"
         region: Region | None = chunk.mapping.region
@@ -83,6 +84,7 @@ class Direct(ThroughIpc):
         if not peer.same_node or not buffer.contiguous or buffer.managed or not buffer.allocation_id:
             return False
         region: Region | None = self.exports.get(buffer.allocation_id)
+        buffer.allocation = region
         if region is None:
             self._remember(buffer)
             return False
@@ -103,7 +105,7 @@ class Direct(ThroughIpc):
         self.exports[buffer.allocation_id] = region
 
     def reserve(self, chunk: Chunk) -> bool:
-        chunk.region = self.exports.get(chunk.buffer.allocation_id)
+        chunk.region = chunk.buffer.allocation
         if chunk.region is None or chunk.region.handle is None:
             return False
         chunk.use_buffer()

@@ -25,8 +25,6 @@ class Chunk(Copy):
     peer: Peer
     buffer: Buffer
     host_copy: Buffer | None
-    transfer: int
-    number: int
     offset: int
     length: int
     in_place: bool  # its flat memory is the user's buffer itself, so this end copies nothing
@@ -56,7 +54,8 @@ class Chunk(Copy):
         return None
 
     def vacate(self) -> None:
-        Copy.vacate(self)
+        if self.slot is not None:
+            Copy.vacate(self)
         if self.mapping is not None:
             self.mapping.release()
             self.mapping = None
@@ -108,4 +107,5 @@ class Step:
     chunk_size: int
 
     def __init__(self, protocol: Protocol, chunk_size: int) -> None:
-        self.protocol, self.chunk_size = protocol, min(chunk_size, protocol.largest_chunk)
+        self.protocol = protocol
+        self.chunk_size = protocol.largest_chunk if protocol.whole else min(chunk_size, protocol.largest_chunk)

@@ -3,8 +3,6 @@
 
 from __future__ import annotations
 
-from collections import deque
-
 from cython.cimports.gpumpi._protocols import c_wire
 from cython.cimports.gpumpi._protocols.c_wire import Token
 from cython.cimports.gpumpi.c_task import address_of
@@ -60,28 +58,37 @@ class Outlet:
     comm: int
     rank: int
     peer: Peer | None  # None if it takes no tokens
-    held: int
-    queue: deque[Send]
+    first_held: Send | None
+    last_held: Send | None
 
     def __init__(self, comm: int, rank: int, peer: Peer | None) -> None:
-        self.comm, self.rank, self.peer, self.queue = comm, rank, peer, deque()
+        self.comm, self.rank, self.peer = comm, rank, peer
 
     def enter(self, send: Send) -> None:
-        if send.sendable and not self.held:
+        if self.last_held is not None:
+            self.last_held.behind = send
+            self.last_held = send
+        elif send.sendable:
             send.put_on_wire()
         else:
-            self.held += 1
-            self.queue.append(send)
+            self.first_held = self.last_held = send
 
     def drain(self) -> None:
-        send: Send
-        while self.held:
-            send = self.queue[0]
-            if not send.sendable:
-                break
-            self.queue.popleft()
+        send: Send | None
+        while (send := self.first_held) is not None and send.sendable and not send.on_wire:
             send.put_on_wire()
-            self.held -= 1
+            self.first_held, send.behind = send.behind, None
+            if self.first_held is None:
+                self.last_held = None
+
+
+class Ticket:
+    """The memory of a token."""
+
+    token: Token
+
+
+_spare_tickets: list[Ticket] = []
 
 
 class Send(Posted):
@@ -92,31 +99,42 @@ class Send(Posted):
     mode: int
     sendable: bool
     on_wire: bool
-    token: Token
+    behind: Send | None
+    ticket: Ticket | None
 
-    def start(self, blocking: bool, same_call: bool) -> None:
-        if not self.use_in_place(self.buffer, False):
+    def start(self, blocking: bool) -> None:
+        if self.error is not None:
+            self.use_failure_notice()
+        elif not self.use_in_place(self.buffer, False):
             self.occupy(_pools.bounce(self.buffer.nbytes, None))
             self.buffer.move_on_host(0, self.buffer.nbytes, self.address, True)
             self.use_flat(self.address, self.buffer.nbytes)
         self.sendable = True
         self.outlet.enter(self)
 
-    def use_token(self) -> None:
-        self.token.key[0], self.token.key[1], self.token.sender = _job.key_low, _job.key_high, _job.rank
-        self.use_flat(address_of(self.token), c_wire.TOKEN_SIZE)
-        self.sendable = True
+    def use_token(self, transfer: int, size: int, wants_accept: bool) -> Ticket:
+        ticket: Ticket = _spare_tickets.pop() if _spare_tickets else Ticket()
+        ticket.token.key[0], ticket.token.key[1], ticket.token.sender = _job.key_low, _job.key_high, _job.rank
+        ticket.token.transfer, ticket.token.size, ticket.token.wants_accept = transfer, size, wants_accept
+        ticket.token.failed = ticket.token.first.length = 0
+        self.use_flat(address_of(ticket.token), c_wire.TOKEN_SIZE)
+        self.ticket, self.sendable = ticket, True
+        return ticket
+
+    def return_ticket(self) -> None:
+        if self.ticket is not None:
+            _spare_tickets.append(self.ticket)
+            self.ticket = None
 
     def use_failure_notice(self) -> None:
         """In place of a payload that could not be read, so that the receiver raises and does not wait for ever."""
-        self.token.failed = True
-        self.use_token()
+        self.use_token(0, 0, False).token.failed = True
 
     def put_on_wire(self) -> None:
         outlet: Outlet = self.outlet
         self.on_wire = True
         code: int = 0
-        if outlet.peer is not None or not self.token.failed:
+        if outlet.peer is not None or self.ticket is None:
             code = _mpi.isend(
                 self,
                 self.mode,
@@ -132,6 +150,7 @@ class Send(Posted):
         _poller.follow(self, code)
 
     def on_message(self, code: int) -> None:
+        self.return_ticket()
         if code:
             self.fail(MPI.Exception(code))
         self.finish_message(self.buffer.nbytes)

@@ -8,6 +8,7 @@ every ranking ends with it.
 from gpumpi._library.calls import Mpi, mpi
 from gpumpi._library.poller import Poller, transfers
 from gpumpi._memory.pools import Pools, pools
+from gpumpi._numbers import Numbered
 from gpumpi._protocols.job import Job, job
 from gpumpi._protocols.protocol import Chunk, Protocol
 
@@ -17,23 +18,9 @@ _pools: Pools = pools
 _poller: Poller = transfers
 
 
-class Tags:
-    """A tag for each chunk in flight. `outgoing` keeps their number below the least that MPI guarantees."""
-
-    spare: list[int]
-    highest: int
-
-    def __init__(self) -> None:
-        self.spare = []
-
-    def take(self) -> int:
-        if self.spare:
-            return self.spare.pop()
-        self.highest += 1
-        return self.highest
-
-
-_tags: Tags = Tags()
+# A tag for each chunk in flight. `outgoing` keeps their number below the least that MPI guarantees.
+_tags: Numbered = Numbered()
+_tags.add("the courier's")
 
 
 class Staged(Protocol):
@@ -45,14 +32,14 @@ class Staged(Protocol):
         return True
 
     def hand_over(self, chunk: Chunk) -> None:
-        chunk.where = _tags.take()
+        chunk.where = _tags.add(None)
         peer: int = chunk.peer.rank
         code = _mpi.isend(chunk, 0, chunk.address, chunk.length, _mpi.byte, peer, chunk.where, _job.comm, False)
         _poller.follow(chunk, code)
 
     def retire(self, chunk: Chunk) -> None:
         if chunk.where:
-            _tags.spare.append(chunk.where)
+            _tags.remove(chunk.where, True)
 
     def receives_in_place(self, chunk: Chunk) -> bool:
         return chunk.buffer.gpu is None

@@ -42,6 +42,8 @@ class Row:
 class Selector:
     path: Path | None
     profile: profile.Profile
+    chosen: Settings
+    first: str | None
     table: dict[str, list[Range]]
     turns: list[Row]
     side: list[Row]
@@ -55,6 +57,7 @@ class Selector:
         self.build(settings, None)
 
     def build(self, chosen: Settings, first: str | None) -> None:
+        self.chosen, self.first = chosen, first
         self.table = build_table(self.profile, chosen, first)
         for route, ranges in self.table.items():
             setattr(self, route, [Row(each) for each in ranges])
@@ -65,7 +68,7 @@ class Selector:
             if value.casefold() != here[key].casefold():
                 reason = f"{self.path} was tuned for {value}, not {here[key]}, and is ignored"
                 self.profile = profile.Profile()
-                self.build(settings, None)
+                self.build(self.chosen, self.first)
                 counters.fall_back("profile", reason)
                 warnings.warn(f"gpumpi: {reason}; run gpumpi-tune here", RuntimeWarning, stacklevel=1)
                 return

@@ -20,7 +20,7 @@ from gpumpi._library.awareness import cuda_support
 from gpumpi._settings import settings
 
 EMULATED = importlib.util.find_spec("emulated_driver") is not None
-TOKEN = 160
+TOKEN = 224
 SMALL = 4096
 CHUNK = 16384
 LARGE = 5 * CHUNK + 24

@@ -1,0 +1,73 @@
+# cython: language_level=3
+"""A send or receive whose buffer has been described: also all that a persistent request keeps between starts."""
+
+from mpi4py import MPI
+
+from gpumpi._api.completion import Persistent
+from gpumpi._buffers.buffer import Buffer, unreadable
+from gpumpi._buffers.spec import Specs, specs
+from gpumpi._copying.fences import Moment, moment
+from gpumpi._device.cuda import DeviceError
+from gpumpi._engine.channel import Channel, Held
+from gpumpi._engine.posting import Poster, poster
+from gpumpi._library.calls import Mpi, mpi
+from gpumpi._protocols.operation import Operation
+
+_mpi: Mpi = mpi
+_specs: Specs = specs
+_poster: Poster = poster
+_moment: Moment = moment
+# In place of a send mode.
+RECEIVE = -1
+_RECEIVE: int = RECEIVE
+
+
+class Plan(Persistent):
+    channel: Channel | None  # None for a message that a probe has matched
+    held: Held | None
+    buffer: Buffer | None  # None for `MPI.PROC_NULL`
+    host_copy: Buffer | None
+    peer: int
+    tag: int
+    mode: int
+    stream: object  # the user's, which must outlive the plan
+
+    def describe(self, spec: object, stream: object, host_copy: object) -> None:
+        self.stream = stream
+        try:
+            self.buffer = _specs.describe(spec, self.mode == _RECEIVE, stream)
+            if host_copy is not None:
+                self.host_copy = _specs.describe_host_copy(host_copy, self.buffer)
+        except DeviceError as error:
+            self.buffer = unreadable(error)
+
+    def post(self, blocking: bool) -> Operation:
+        """With the engine locked."""
+        if self.buffer is None:
+            return self._nothing()
+        if self.mode == _RECEIVE:
+            return _poster.receive(self.channel, self.held, self.buffer, self.peer, self.tag, self.host_copy)
+        assert self.channel is not None
+        return _poster.send(self.channel, self.buffer, self.peer, self.tag, self.mode, self.host_copy, blocking)
+
+    def _nothing(self) -> Operation:
+        operation: Operation = Operation()
+        status = MPI.Status()
+        status.source = MPI.PROC_NULL
+        _mpi.copy_status(operation.status(), _mpi.status_of(status))
+        operation.done = True
+        return operation
+
+    def start(self) -> None:
+        if self.channel is None or self.channel.freed:
+            raise MPI.Exception(MPI.ERR_COMM)
+        buffer: Buffer | None = self.buffer
+        if self.stream is None and buffer is not None:
+            try:
+                _specs.renew_stream(buffer)
+            except DeviceError as error:
+                self.buffer = unreadable(error)
+            if buffer.export is not None or buffer.parts is not None:  # asking may itself have queued a wait
+                _moment.advance()
+        self.active = self.post(False)
+        self.buffer = buffer

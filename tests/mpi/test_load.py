@@ -53,8 +53,8 @@ def unpooled(size):
 
 def assert_pools_are_idle_and_within_limits():
     for name in ("pinned", "shared", "outbox"):
+        until(lambda name=name: not gpumpi.stats()["pools"][name]["in_use"])
         pool = gpumpi.stats()["pools"][name]
-        assert pool["in_use"] == 0, name
         assert pool["reserved"] <= pool["limit"], name
 
 
@@ -246,9 +246,10 @@ def test_startall_sees_work_queued_since_an_earlier_call(comm, first):
     other = comm.Send_init(buffer, dest, 2, stream=side_stream("other"))
     send = comm.Send_init(source, peer, 1, stream=stream)
     arrival = comm.Irecv(target, peer, 1, stream=side_stream("other"))
-    with stream, Gate() as before:
+    before, after = Gate(stream), Gate(stream)
+    with stream, before:
         waiting = comm.Irecv(earlier, peer, 3)
-        with Gate():
+        with after:
             source[...] = fresh
             MPI.Prequest.Startall([other, send])
             before.open()
@@ -287,6 +288,15 @@ def test_send_of_a_pinned_host_buffer_waits_for_its_stream(comm, named_by):
         comm.Recv(target, 1 - comm.rank)
         request.Wait()
     assert_holds(target, pattern(64))
+
+
+def test_reversed_host_bytes(comm, protocol):
+    """Open MPI mistakes a datatype's stride of -1 byte for none given."""
+    values, middle = pattern(3 * LARGE), np.s_[LARGE : 2 * LARGE]
+    for source in (device(values[middle][::-1]), values[middle][::-1]):
+        target = np.zeros_like(values)
+        if transfer(comm, source, target[middle][::-1]):
+            assert_holds(target, np.pad(values[middle], LARGE))
 
 
 WAITS = {

@@ -81,8 +81,8 @@ class Window:
                 call(view, peer, tag)
         MPI.Request.Waitall(requests)
         expected = cupy.where(self.covered, self.theirs + shift, np.uint8(BLANK))
-        if not cupy.array_equal(self.target, expected):
-            wrong = np.flatnonzero(self.target.get() != expected.get())
+        # Reduced on the host, since CuPy takes seconds to compile a reduction.
+        if (wrong := np.flatnonzero((self.target != expected).get())).size:
             raise AssertionError(f"window {number}: {wrong.size} wrong bytes, from {wrong[0]} to {wrong[-1]}")
 
 

@@ -44,5 +44,5 @@ if __name__ == "__main__":
             build_dir="build/c",
             compiler_directives=DIRECTIVES,
         ),
-        options={"build_ext": {"parallel": jobs}},
+        options={"build_ext": {"parallel": str(jobs)}},
     )

@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> None:
     try:
         run.run_command_line(arguments)
     except BaseException as error:
-        run.set_abort_status(error)  # type: ignore[arg-type]
+        run.set_abort_status(error)
         raise
 
 

@@ -81,6 +81,7 @@ class Runtime:
             return
         node = MPI.Intracomm(private.Split_type(MPI.COMM_TYPE_SHARED))
         job.node_ranks = node.allgather(job.rank)
+        job.spans_nodes = node.size < private.size
         node.Free()
         self.private = private
         job.comm, job.tokens, job.aware = mpi.handle(private), True, aware

@@ -65,7 +65,7 @@ class Mirror:
             self.whole = specs.describe([None, MPI.BYTE], writable, stream)
         else:
             self.whole = specs.describe_array(array, datatype is not None, writable, stream)
-        self.datatype = element_type(self.whole, reduces) if datatype is None and not absolute else datatype
+        self.datatype: Any = element_type(self.whole, reduces) if datatype is None and not absolute else datatype
         self.counts, self.displacements, self.form = counts, displacements, form
         self.parts = [
             (

@@ -62,9 +62,9 @@ class Plan(Persistent):
         if self.channel is None or self.channel.freed:
             raise MPI.Exception(MPI.ERR_COMM)
         buffer: Buffer | None = self.buffer
-        if self.stream is None and buffer is not None:
+        if buffer is not None:
             try:
-                _specs.renew_stream(buffer)
+                _specs.renew_stream(buffer, self.stream is not None, True)
             except DeviceError as error:
                 self.buffer = unreadable(error)
             if buffer.export is not None or buffer.parts is not None:  # asking may itself have queued a wait

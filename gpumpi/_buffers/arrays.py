@@ -1,6 +1,7 @@
 # cython: language_level=3
 """How each kind of array tells its memory, its element type and its library's current stream."""
 
+import inspect
 import sys
 from typing import Any
 
@@ -18,6 +19,7 @@ _ndarray: object = np.ndarray
 
 
 class Library:
+    has_kernels: bool  # its arrays may be in use by a stream, even those in pinned host memory
     per_array_stream: bool  # or else all its arrays on a GPU share the current one
 
     def read(self, buffer: Buffer, array: Any, typed: bool) -> None:
@@ -27,9 +29,11 @@ class Library:
     def locate(self, buffer: Buffer, array: Any) -> None:
         _gpus.locate(buffer.address, buffer)
 
-    def locate_like(self, buffer: Buffer, array: Any) -> None:
-        """As `locate`, for the next of many arrays. `buffer` still holds the place of the one before."""
-        self.locate(buffer, array)
+    def read_member(self, buffer: Buffer, array: Any) -> None:
+        """Reads and locates the next of many arrays. `buffer` may still hold the place of the one before."""
+        self.read(buffer, array, False)
+        if buffer.nbytes:
+            self.locate(buffer, array)
 
     def read_element(self, buffer: Buffer, array: Any) -> None:
         """Sets `itemsize` and `typecode`, unless `read` did."""
@@ -76,25 +80,50 @@ class BufferProtocol(Library):
         buffer.typecode = buffer.view.format.decode().lstrip("@<") if buffer.view.format else "B"
 
 
+class Field:
+    """An attribute of one class, looked up once: the look-up costs more than the reading."""
+
+    name: str
+    descriptor: object
+
+    def __init__(self, instance: object, name: str) -> None:
+        self.name, self.descriptor = name, inspect.getattr_static(type(instance), name, None)
+        if not inspect.isdatadescriptor(self.descriptor):
+            self.descriptor = None
+
+    def of(self, instance: object) -> Any:
+        if self.descriptor is None:
+            return getattr(instance, self.name)
+        return c_views.read_descriptor(self.descriptor, instance)
+
+
 class CuPy(Library):
     current_stream: Any
+    data: Field
+    pointer: Field
+    device_id: Field
+    contiguous: Field
+    nbytes: Field
 
-    def __init__(self) -> None:
-        self.current_stream = sys.modules["cupy"].cuda.get_current_stream
+    def __init__(self, array: Any) -> None:
+        self.current_stream, self.has_kernels = sys.modules["cupy"].cuda.get_current_stream, True
+        self.data, self.nbytes = Field(array, "data"), Field(array, "nbytes")
+        self.pointer, self.device_id = Field(array.data, "ptr"), Field(array.data, "device_id")
+        self.contiguous = Field(array, "_c_contiguous")
+
+    def _read_at(self, buffer: Buffer, array: Any, address: int) -> None:
+        if self.contiguous.of(array):
+            buffer.set_contiguous(address, self.nbytes.of(array))
+        else:
+            buffer.set_view(address, array.shape, array.strides, array.itemsize)
 
     def read(self, buffer: Buffer, array: Any, typed: bool) -> None:
-        if array._c_contiguous:
-            buffer.set_contiguous(array.data.ptr, array.nbytes)
-        else:
-            buffer.set_view(array.data.ptr, array.shape, array.strides, array.itemsize)
+        self._read_at(buffer, array, self.pointer.of(self.data.of(array)))
 
-    def locate(self, buffer: Buffer, array: Any) -> None:
-        _gpus.locate(buffer.address, buffer)
-        if buffer.gpu is None:  # host memory that kernels use: it travels as a host array, once they are done
-            self.current_stream().synchronize()
-
-    def locate_like(self, buffer: Buffer, array: Any) -> None:
-        if buffer.gpu is None or array.data.device_id != buffer.gpu.ordinal:
+    def read_member(self, buffer: Buffer, array: Any) -> None:
+        data = self.data.of(array)
+        self._read_at(buffer, array, self.pointer.of(data))
+        if buffer.nbytes and (buffer.gpu is None or self.device_id.of(data) != buffer.gpu.ordinal):
             self.locate(buffer, array)
 
     def read_element(self, buffer: Buffer, array: Any) -> None:
@@ -102,8 +131,7 @@ class CuPy(Library):
         buffer.typecode = "bf2" if array.dtype.name == "bfloat16" else array.dtype.str[1:]
 
     def stream(self, buffer: Buffer, array: Any, again: bool) -> int:
-        assert buffer.gpu is not None
-        return self.current_stream(buffer.gpu.ordinal).ptr
+        return self.current_stream(-1 if buffer.gpu is None else buffer.gpu.ordinal).ptr
 
 
 class Torch(Library):
@@ -147,7 +175,7 @@ class Interchange(Library):
     immutable: bool
 
     def __init__(self, immutable: bool) -> None:
-        self.immutable, self.per_array_stream = immutable, True
+        self.immutable, self.per_array_stream, self.has_kernels = immutable, True, True
 
     def _export(self, array: Any) -> interchange.Export:
         if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
@@ -189,7 +217,7 @@ class Libraries:
 
     def _recognise(self, array: object) -> Library:
         if self._is_a(array, "cupy", "ndarray"):
-            return CuPy()
+            return CuPy(array)
         if self._is_a(array, "torch", "Tensor"):
             return Torch()
         if self._is_a(array, "jax", "Array"):

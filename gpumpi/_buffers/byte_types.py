@@ -35,6 +35,9 @@ def joined(members: list[MPI.Datatype], offsets: list[int]) -> MPI.Datatype:
 def repeated(item: MPI.Datatype, count: int, stride: int) -> MPI.Datatype:
     """Consumes `item`. Before MPI 4 a count is an int, so a larger one is made of steps."""
     try:
+        if stride == -1 and count > 1:  # Open MPI takes -1 for "the item's own extent"
+            pairs = repeated(joined([item.Dup(), item.Dup()], [0, -1]), count // 2, -2)
+            return joined([pairs, item.Dup()], [0, 1 - count]) if count % 2 else pairs
         if count <= LARGEST_COUNT:
             return item.Create_hvector(count, 1, stride)
         steps, rest = divmod(count, STEP)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from gpumpi._device import cuda
 from gpumpi._device.gpu import gpus
 
-DLPACK_CPU, DLPACK_CUDA, DLPACK_MANAGED = 1, 2, 13
+DLPACK_CPU, DLPACK_CUDA, DLPACK_PINNED, DLPACK_MANAGED = 1, 2, 3, 13
 DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 4: "bf", 5: "c", 6: "b"}
 DLPACK_READ_ONLY, DLPACK_COPIED = 1, 2
 NO_SYNCHRONIZATION = -1
@@ -76,12 +76,12 @@ def unwrap(capsule: object) -> tuple[Tensor, bool]:
 
 def read_dlpack(array: Any) -> Export:
     device_type, ordinal = map(operator.index, array.__dlpack_device__())
-    stream = None if device_type == DLPACK_CPU else NO_SYNCHRONIZATION
+    stream = None if device_type in (DLPACK_CPU, DLPACK_PINNED) else NO_SYNCHRONIZATION
     if device_type in (DLPACK_CUDA, DLPACK_MANAGED):
         if cuda.current_ordinal() is not None:
             # DLPack does not name the producer's stream, but has it hold back one of ours.
             stream = gpus.get(ordinal).handoff_stream
-    elif device_type not in (DLPACK_CPU, 3):
+    elif device_type not in (DLPACK_CPU, DLPACK_PINNED):
         raise BufferError(f"dlpack: device type {device_type} is neither the host nor a CUDA GPU")
     try:
         capsule = array.__dlpack__(stream=stream, max_version=(1, 0))

@@ -46,12 +46,12 @@ class Segments:
         library: Library | None = None
         parts: PieceList = PieceList.__new__(PieceList)
         kind: object = None
+        parts.reserve(len(self.arrays))
         for array in self.arrays:
             if library is None or type(array) is not kind:
                 library, kind = _libraries.of(array), type(array)
-            library.read(member, array, False)
+            library.read_member(member, array)
             if member.nbytes:
-                library.locate_like(member, array)
                 self._check(member, library, array)
                 member.append_to(parts, 0, member.nbytes, whole.nbytes, False)
                 whole.nbytes += member.nbytes

@@ -10,6 +10,7 @@ from gpumpi._buffers.arrays import Libraries, Library, libraries
 from gpumpi._buffers.buffer import Buffer
 from gpumpi._buffers.datatypes import TypePlan, TypePlans, type_plans
 from gpumpi._buffers.interchange import stream_handle
+from gpumpi._device import cuda
 from gpumpi._device.gpu import Gpus, Place, gpus
 
 _libraries: Libraries = libraries
@@ -37,7 +38,8 @@ class Specs:
             array, count, datatype = (spec[0], None, spec[1]) if isinstance(spec[1], _DATATYPES) else (*spec, None)
         else:
             raise ValueError("message: expecting 2 to 4 items")
-        count, displacement = count if isinstance(count, pairs) else (count, None)
+        pair: Any = count if isinstance(count, pairs) else (count, None)
+        count, displacement = pair
         return array, count, displacement, datatype
 
     def describe_array(self, array: object, typed: bool, writable: bool, stream: object) -> Buffer:
@@ -57,13 +59,23 @@ class Specs:
             buffer.stream = stream_handle(stream)
         elif buffer.gpu is not None:
             buffer.stream = library.stream(buffer, array, False)
+        if buffer.gpu is None and (stream is not None or library.has_kernels):
+            self.renew_stream(buffer, stream is not None, False)
         return buffer
 
-    def renew_stream(self, buffer: Buffer) -> None:
-        """For a buffer that is used again: its library's current stream may be another by now."""
+    def renew_stream(self, buffer: Buffer, named: bool, again: bool) -> None:
+        """For a buffer that is used `again`, its library's current stream may be another by now.
+
+        Host memory travels without the GPU, so if a stream may be using it, that is waited for here.
+        """
         library: Library | None = buffer.library  # type: ignore[assignment]
-        if buffer.gpu is not None and library is not None:
-            buffer.stream = library.stream(buffer, buffer.array, True)
+        shared_with_kernels = library is not None and library.has_kernels and buffer.pinned
+        if not named and library is not None and (buffer.gpu is not None or shared_with_kernels):
+            buffer.stream = library.stream(buffer, buffer.array, again)
+        if buffer.gpu is None and buffer.nbytes and (named or shared_with_kernels):
+            ordinal = cuda.current_ordinal()
+            if ordinal is not None:
+                _gpus.get(ordinal).context.synchronize(buffer.stream)
 
     def read_element(self, buffer: Buffer) -> None:
         library: Library = buffer.library  # type: ignore[assignment]

@@ -44,6 +44,7 @@ class Copier:
     fences: Fences
     outbound: Lane
     inbound: Lane
+    unpolled_sends: int
     borrowed: Lane  # runs on the user's stream
 
     def __init__(self, gpu: Gpu) -> None:
@@ -124,6 +125,7 @@ class Copier:
 
     def poll(self) -> bool:
         progressed = False
+        self.unpolled_sends = 0
         if self.fences.queues:
             progressed |= self.fences.poll()
         if self.borrowed.in_flight:

@@ -10,12 +10,26 @@ from gpumpi._task import Task
 _PER_THREAD_STREAM: int = 2
 
 
+class Moment:
+    """Advances whenever the user may have queued more work. Tasks of one moment share an event."""
+
+    serial: int
+
+    def advance(self) -> None:
+        self.serial += 1
+
+
+moment = Moment()
+_moment: Moment = moment
+
+
 class StreamQueue:
     """The tasks that wait on one stream, oldest first. One without an event shares that of the one before."""
 
     key: int
     tasks: list[Task]
     newest_event: int
+    recorded_at: int  # the moment of that event
 
 
 class Fences:
@@ -36,12 +50,12 @@ class Fences:
         self.queues.append(queue)
         return queue
 
-    def add(self, task: Task, stream: int, same_call: bool) -> None:
-        """`same_call`: the user has queued nothing since the last task was added."""
+    def add(self, task: Task, stream: int) -> None:
         queue: StreamQueue = self._queue(stream)
         try:
-            if not (same_call and queue.tasks):
+            if not queue.tasks or queue.recorded_at != _moment.serial:
                 task.event = queue.newest_event = self.gpu.record(stream)
+                queue.recorded_at = _moment.serial
         except DeviceError as error:
             task.on_stream_ready(error)
         else:
@@ -57,7 +71,7 @@ class Fences:
         if idle:
             task.on_stream_ready(None)
         else:
-            self.add(task, stream, False)
+            self.add(task, stream)
 
     def poll(self) -> bool:
         queue: StreamQueue
@@ -94,7 +108,7 @@ class Fences:
         del queue.tasks[:ready]
         for task in released:
             if task.event:
-                self.gpu.spare_events.append(task.event)
+                self.gpu.spare_events.push(task.event)
                 task.event = 0
             task.on_stream_ready(failure)
         return True

@@ -23,7 +23,7 @@ _ENGINE_ON_DEVICE: int = 16 << 20
 _WIDE_ROW: int = 256
 _TWO_ROWS_BELOW: int = 32 << 10
 # On a contested GPU the kernel may cost a context switch, which is worth this many copies or rows.
-_CONTESTED_GATHERS: int = 256
+_CONTESTED_GATHERS: int = 128
 _CONTESTED_SCATTERS: int = 16
 _CONTESTED_ROWS: int = 16384
 

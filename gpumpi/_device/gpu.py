@@ -37,6 +37,10 @@ class PieceList:
     def first(self) -> int:
         return cython.cast(cython.longlong, self.pieces.items)
 
+    def reserve(self, count: int) -> None:
+        if not c_pieces.reserve_pieces(cython.address(self.pieces), count):
+            raise MemoryError
+
     def clear(self) -> None:
         c_pieces.clear_pieces(cython.address(self.pieces))
 

@@ -19,13 +19,15 @@ static inline i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
 static inline void clear_pieces(Pieces *list) { list->count = list->bytes = list->longest = list->scattered = 0; }
 static inline void free_pieces(Pieces *list) { free(list->items); }
 
-/* Appends a range of `source`. Returns 0 if memory ran out. */
+/* These return 0 if memory ran out. */
+static inline int reserve_pieces(Pieces *list, i64 count) {
+    Piece *items = (Piece *)realloc(list->items, (count + 1) * sizeof(Piece));
+    if (items) list->items = items, list->capacity = count + 1;
+    return items != NULL;
+}
+
 static inline int append_range(Pieces *list, const Piece *source, i64 skip, i64 length, i64 flat, int gather) {
-    if (list->count == list->capacity) {
-        Piece *items = (Piece *)realloc(list->items, (2 * list->capacity + 32) * sizeof(Piece));
-        if (!items) return 0;
-        list->items = items, list->capacity = 2 * list->capacity + 32;
-    }
+    if (list->count == list->capacity && !reserve_pieces(list, 2 * list->capacity + 32)) return 0;
     Piece *piece = &list->items[list->count++];
     *piece = *source;
     piece->start += skip, piece->length = length, piece->flat = flat, piece->gather = gather;

@@ -5,6 +5,7 @@ cdef extern from "gpumpi/_library/calls.h":
     void bind(int index, i64 value)
     int isend(int mode, i64 address, int count, i64 datatype, int peer, int tag, i64 comm, i64 *request, i64 status)
     int irecv(i64 address, int count, i64 datatype, int peer, int tag, i64 comm, i64 *request)
+    int improbe(int peer, int tag, i64 comm, bint *found, i64 *message, i64 status)
     int imrecv(i64 address, int count, i64 datatype, i64 message, i64 *request)
     int test(i64 *request, i64 status)
     int cancel(i64 request)

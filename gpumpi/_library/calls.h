@@ -15,6 +15,7 @@ typedef int (*Post)(i64 address, int count, i64 datatype, int peer, int tag, i64
 /* Filled by calls.py, in this order. */
 static struct {
     Post isend[3], irecv;
+    int (*improbe)(int peer, int tag, i64 comm, int *found, i64 *message, i64 status);
     int (*imrecv)(i64 address, int count, i64 datatype, i64 *message, i64 *request);
     int (*test)(i64 *request, int *done, i64 status);
     int (*cancel)(i64 *request);
@@ -65,6 +66,10 @@ static inline int isend(int mode, i64 address, int count, i64 datatype, int peer
 static inline int irecv(i64 address, int count, i64 datatype, int peer, int tag, i64 comm, i64 *request) {
     *request = 0;
     WITHOUT_GIL(mpi.irecv(address, count, datatype, peer, tag, comm, request));
+}
+
+static inline int improbe(int peer, int tag, i64 comm, int *found, i64 *message, i64 status) {
+    WITHOUT_GIL(mpi.improbe(peer, tag, comm, found, message, status));
 }
 
 static inline int imrecv(i64 address, int count, i64 datatype, i64 message, i64 *request) {

@@ -17,7 +17,7 @@ from gpumpi._task import Task
 
 STANDARD, SYNCHRONOUS, BUFFERED = range(3)
 FUNCTIONS = (
-    *("Isend", "Issend", "Ibsend", "Irecv", "Imrecv", "Test", "Cancel", "Request_free"),
+    *("Isend", "Issend", "Ibsend", "Irecv", "Improbe", "Imrecv", "Test", "Cancel", "Request_free"),
     *("Grequest_start", "Grequest_complete", "Get_elements_x", "Status_set_elements_x", "Test_cancelled"),
 )
 
@@ -85,6 +85,15 @@ class Mpi:
 
     def imrecv(self, task: Task, address: int, count: int, datatype: int, message: int) -> int:
         return c_calls.imrecv(address, count, datatype, message, cython.address(task.request)) or c_calls.PENDING
+
+    def improbe(self, task: Task, peer: int, tag: int, comm: int) -> int:
+        """The handle of the message that it matched, or 0."""
+        found: bool = False
+        message: int = 0
+        code = c_calls.improbe(peer, tag, comm, cython.address(found), cython.address(message), task.status())
+        if code:
+            raise MPI.Exception(code)
+        return message if found else 0
 
     def cancel(self, task: Task) -> None:
         c_calls.cancel(task.request)

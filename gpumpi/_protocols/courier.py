@@ -120,13 +120,24 @@ class Courier:
         self.read += 1
         return True
 
+    def _listen(self) -> int:
+        inbox: Letter = self.inbox
+        nbytes: int = cython.sizeof(Records)
+        # MPICH over UCX loses a message from another node that arrived before its wildcard receive was posted.
+        if not _job.spans_nodes:
+            code = _mpi.irecv(inbox, address_of(inbox.body), nbytes, _mpi.byte, _ANY_SOURCE, _TAG, _job.comm)
+        elif message := _mpi.improbe(inbox, _ANY_SOURCE, _TAG, _job.comm):
+            code = _mpi.imrecv(inbox, address_of(inbox.body), nbytes, _mpi.byte, message)
+        else:
+            return -1
+        self.listening = code < 0
+        return code
+
     def _receive(self) -> bool:
         inbox: Letter = self.inbox
         code: int = -1
         if not self.listening:
-            nbytes: int = cython.sizeof(Records)
-            code = _mpi.irecv(inbox, address_of(inbox.body), nbytes, _mpi.byte, _ANY_SOURCE, _TAG, _job.comm)
-            self.listening = code < 0
+            code = self._listen()
         if self.listening:
             code = _mpi.test(inbox)
         if code < 0:

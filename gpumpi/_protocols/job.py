@@ -41,6 +41,7 @@ class Job:
     comm: int  # the private duplicate of COMM_WORLD
     largest_tag: int
     fenced_landings: bool  # the library may write an oversized message past a contiguous receive
+    spans_nodes: bool
     node_ranks: list[int]
     peers: dict[int, Peer]
     latest: Peer | None

@@ -44,7 +44,7 @@ class Senders:
         self.transfers, self.chunks, self.starved = Numbered(), Numbered(), deque()
 
     def on_accept(self, note: Note) -> None:
-        send: Outgoing = self.transfers.items[note.record.transfer]  # type: ignore[assignment]
+        send: Outgoing = self.transfers.items[note.record.transfer]
         if note.record.flag:
             send.landing, send.landing_offset = note.take_mapping(send.peer), note.record.where
         send.accepted = True

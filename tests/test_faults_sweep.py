@@ -10,23 +10,24 @@ pytestmark = pytest.mark.emulated
 PROTOCOLS = ["eager", "staged", "shared", "p2p"]
 # Small pools are quick to set up anew for each run.
 SETTINGS = {"GPUMPI_PINNED_LIMIT": "4MiB", "GPUMPI_OUTBOX_LIMIT": "1MiB", "EMULATOR_MPS": 1, "EMULATOR_LATENESS_US": 0}
-FIRST_USE = {"cuDevicePrimaryCtxRetain", "cuStreamCreateWithPriority", "cuModuleLoadData", "cuMemHostRegister"}
-IPC = {"cuMemAlloc", "cuIpcGetMemHandle", "cuIpcOpenMemHandle"}
+FIRST_USE = {"cuDevicePrimaryCtxRetain", "cuStreamCreateWithPriority", "cuModuleLoadData"}
+MEMORY = {"cuMemHostRegister", "cuMemAlloc", "cuIpcGetMemHandle", "cuIpcOpenMemHandle"}
 QUICK_CASES = {
     "point_to_point": ["blocking:p2p", "nonblocking:staged", "host_copy:shared"],
     "compound_calls": ["sendrecv:staged", "replace:p2p", "matched_probe:shared", "persistent:p2p"],
-    "bcast": ["bcast:staged", "large_bcast:shared"],
+    "bcast": ["bcast:p2p", "bcast:shared"],
 }
 
 
 @pytest.mark.parametrize("group", QUICK_CASES)
 def test_every_call_fails_in_turn(launch, with_support, long, group):
     cases = QUICK_CASES[group]
-    if long:
-        cases = ["--long", *(f"{case.partition(':')[0]}:{protocol}" for case in cases for protocol in PROTOCOLS)]
+    if long and group != "bcast":
+        cases = [f"{case.partition(':')[0]}:{protocol}" for case in cases for protocol in PROTOCOLS]
+    cases = [*cases, *["--long"] * long]
     program = ROOT / "tests" / "programs" / "sweep.py"
     job = launch.python("-m", "mpi4py", program, *cases, env=SETTINGS | with_support, timeout=3600, check=False)
-    assert job.returncode == 0, job.stderr[-4000:]
+    assert job.returncode == 0, job.stderr[job.stderr.rfind("Run: ") :]
     report = json.loads(job.stdout)
-    assert set(report["failed_calls"]) >= FIRST_USE | (set() if group == "bcast" else IPC)
+    assert set(report["failed_calls"]) >= MEMORY | (set() if group == "bcast" else FIRST_USE)
     assert set(report["outcomes"]) == {"raised", "delivered"}

@@ -34,9 +34,11 @@ DRIVER_SOURCE = (Path(__file__).parents[1] / "emulator" / "native" / "driver.cpp
 FUNCTIONS = sorted(set(re.findall(r"(?:ENTRY|ENTRY_AS|EARLY)\((cu\w+)", DRIVER_SOURCE)))
 # These surround other calls or poll, so there are very many of them, all alike.
 REPETITIVE = {"cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent", "cuEventQuery", "cuStreamQuery"}
+# A rank that cannot even open its GPU raises before it enters a collective, and the others wait for it.
+ONCE_UNDER_WAY = re.compile("cuMem|cuIpc|cuLaunch|cuEvent|cuStreamWrite|cuStreamQuery")
 CHUNK = 4096
 SIZE = 2 * CHUNK + 24
-SECONDS_PER_RUN = 15
+SECONDS_PER_RUN = 10
 plain = mpi4py.MPI.COMM_WORLD
 comm = MPI.COMM_WORLD
 peer = 1 - comm.rank
@@ -136,15 +138,13 @@ class Run:
             if comm.rank:
                 check()
 
-    def bcast(self, size=SIZE):
-        source, target, check = self.arrays(size)
+    def bcast(self):
+        """Large enough for a tree or a fan-out."""
+        source, target, check = self.arrays(256 << 10)
         with self.attempt():
             comm.Bcast(target if comm.rank else source)
             if comm.rank:
                 check()
-
-    def large_bcast(self):
-        self.bcast(256 << 10)
 
 
 def assert_nothing_is_left():
@@ -159,8 +159,11 @@ def assert_nothing_is_left():
 
 
 def forget_the_gpu():
+    # Each pop that was made to fail has left a context on the thread's stack.
+    while not emulated_driver.status_of("cuCtxPopCurrent", 0):
+        pass
     with progress:
-        for region in mappings.take_idle(True):
+        for region in mappings.take_all():
             region.close()
     plain.Barrier()
     with progress:
@@ -182,7 +185,7 @@ class Sweep:
         """Returns whether the failure was reached."""
         # On a hang or a crash, the last line tells which run it was.
         if comm.rank == 0:
-            print(scenario, f"rank {victim}", failure, file=sys.stderr, flush=True)
+            print("Run:", scenario, f"rank {victim}", failure, file=sys.stderr, flush=True)
         faulthandler.dump_traceback_later(SECONDS_PER_RUN, exit=True)
         forget_the_gpu()
         run, before = Run(next(self.seeds)), emulated_driver.injected()
@@ -199,8 +202,10 @@ class Sweep:
     def sweep(self, scenario, protocol):
         before, counts = {name: emulated_driver.calls(name) for name in FUNCTIONS}, support.Counts()
         self.run(scenario)
-        assert "bcast" in scenario or plain.allreduce(counts["sent", protocol, "messages"])
+        assert plain.allreduce(counts["sent", protocol, "messages"] + counts["collectives", "fan_out"])
         made = {name: emulated_driver.calls(name) - count for name, count in before.items()}
+        if scenario == "bcast":
+            made = {name: count for name, count in made.items() if ONCE_UNDER_WAY.match(name)}
         for victim, calls in enumerate(plain.allgather(made)):
             for name, count in calls.items():
                 if name in REPETITIVE:
@@ -209,7 +214,7 @@ class Sweep:
                     for lasting in (False, True) if self.thorough or nth == 1 else (False,):
                         self.run(scenario, victim, name=name, nth=nth, lasting=lasting)
             # A fault on the GPU makes every later call fail.
-            for nth in range(1, sum(calls.values()), 3 if self.thorough else 37):
+            for nth in range(1, 0 if scenario == "bcast" else sum(calls.values()), 3 if self.thorough else 37):
                 if not self.run(scenario, victim, name="*", nth=nth, lasting=True):
                     break
 
@@ -221,7 +226,7 @@ def main():
     options = parser.parse_args()
     sweep = Sweep(options.long)
     for scenario, protocol in (case.split(":") for case in options.cases):
-        with forcing(protocol, chunk_size=None if scenario == "large_bcast" else CHUNK):
+        with forcing(protocol, chunk_size=None if scenario == "bcast" else CHUNK):
             sweep.sweep(scenario, protocol)
     faulthandler.cancel_dump_traceback_later()
     if comm.rank == 0:

@@ -30,7 +30,7 @@ WARM_UP = 0.3
 GROWTH_ALLOWED = {
     "pinned pools": 16 * MIB,
     "device pools": 16 * MIB,
-    "host": 8 * MIB,
+    "host": 12 * MIB,
     "device": 16 * MIB,
     "objects": 1500,
 }

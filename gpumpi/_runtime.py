@@ -4,7 +4,6 @@ import atexit
 import dataclasses
 import os
 import secrets
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -58,7 +57,7 @@ class Runtime:
             self.thread.start()
         # MPI calls the first at an explicit Finalize. At an implicit one Python is already gone.
         MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: self.stop()), None)
-        atexit.register(self.at_exit)
+        atexit.register(self.stop)
         self.watch_for_abort()
 
     def agree(self) -> None:
@@ -95,10 +94,6 @@ class Runtime:
             set_abort_status(status)
 
         MPI._set_abort_status = note_abort
-
-    def at_exit(self) -> None:
-        self.aborting |= hasattr(sys, "last_value") and not hasattr(sys, "ps1") and "pytest" not in sys.modules
-        self.stop()
 
     def stop(self) -> None:
         if not job.started or os.getpid() != self.process:

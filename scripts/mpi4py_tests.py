@@ -36,7 +36,6 @@ MODULES = [
 ]
 CANNOT_PASS = {
     "test_msgspec.*.testNotContiguous": "expects a strided array to be refused; gpumpi sends it",
-    "test_msgspec.TestMessageCAIBuf.testNonContiguous": "expects a strided array to be refused; gpumpi fills it",
 }
 DEMOS = {"cupy": "demo/cuda-aware-mpi/use_cupy.py", "numba": "demo/cuda-aware-mpi/use_numba.py"}
 AS_RANK = "--as-rank"

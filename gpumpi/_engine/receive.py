@@ -18,6 +18,7 @@ from gpumpi._memory.pools import Pools, pools
 from gpumpi._protocols.courier import Note
 from gpumpi._protocols.incoming import Incoming, Receivers, receivers, sender_failed
 from gpumpi._protocols.job import Job, job
+from gpumpi._settings import ALWAYS_EAGER
 
 _mpi: Mpi = mpi
 _job: Job = job
@@ -30,6 +31,7 @@ _eager: Tally = counters.received["eager"]
 _posted_on: set[int] = set()
 # A larger receive will most likely get a token, and is not worth pinned memory.
 _LARGEST_PINNED_LANDING: int = 32 << 10
+_ALWAYS_EAGER: int = ALWAYS_EAGER
 
 
 def payload_size(data: bytearray) -> int:
@@ -82,7 +84,8 @@ class Receive(Incoming):
 
     def _use_landing(self, nbytes: int) -> None:
         room: int = nbytes + 2 if _job.fenced_landings else nbytes
-        if nbytes <= _LARGEST_PINNED_LANDING or (self.copier is not None and not _job.tokens):
+        plentiful = nbytes <= _LARGEST_PINNED_LANDING and _pools.pinned.in_use < _pools.pinned.limit // 4
+        if nbytes <= _ALWAYS_EAGER or plentiful or (self.copier is not None and not _job.tokens):
             self.occupy(_pools.bounce(room, self.buffer.gpu))
         else:
             self.occupy(_pools.address_space(room))

@@ -49,7 +49,7 @@ class Job:
     tracer: object  # opens an NVTX range, if that is on
 
     def __init__(self) -> None:
-        self.node_ranks, self.peers = [], {}
+        self.node_ranks, self.peers, self.largest_tag = [], {}, 2**31 - 1
 
     def peer(self, rank: int) -> Peer:
         if self.latest is None or self.latest.rank != rank:

@@ -107,6 +107,7 @@ class Poster:
         source: int,
         tag: int,
         host_copy: Buffer | None,
+        blocking: bool,
     ) -> Receive:
         """On a channel, or of a message that a probe has matched."""
         receive: Receive = Receive.__new__(Receive)
@@ -128,8 +129,10 @@ class Poster:
             return receive
         if _job.tracer is not None:
             receive.trace = _job.tracer("receive", receive.buffer.nbytes, source, tag)  # type: ignore[operator]
-        if receive.copier is not None:
-            receive.copier.fences.add(receive, receive.buffer.stream)
+        if copier is not None and blocking:
+            copier.fences.add_alone(receive, buffer.stream)
+        elif copier is not None:
+            copier.fences.add(receive, buffer.stream)
         return receive
 
     def await_stream(self, buffer: Buffer) -> None:

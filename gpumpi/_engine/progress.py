@@ -115,7 +115,7 @@ class Progress:
                 _job.peer(rank).gpu, _job.peer(rank).under_mps = gpu.identity, gpu.hardware.under_mps
             else:
                 _courier.note.begin(c_wire.HELLO, 0, 0)
-                _courier.note.record.region.gpu, _courier.note.record.flag = gpu.identity, gpu.hardware.under_mps
+                _courier.note.put_gpu(gpu.identity, gpu.hardware.under_mps)
                 _courier.post(_job.peer(rank))
         _courier.flush()
 
@@ -145,6 +145,9 @@ class Progress:
         """One round, with the lock held. Returns whether anything happened."""
         copier: Copier
         arrived: bool = _receives.first is not None and _receives.poll()
+        if arrived and _receives.first is None:  # nothing more can join them
+            for copier in _copiers.all:
+                copier.inbound.flush()
         progressed: bool = _transfers.first is not None and _transfers.poll()
         self.rounds += 1
         # With no transfer under way, mail can wait, and host messages should not pay for looking.

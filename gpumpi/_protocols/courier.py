@@ -35,6 +35,7 @@ class Note:
     def put_region(self, region: Region, address: int) -> None:
         """Each record carries the whole handle, so that either end may forget a region at any time."""
         assert region.handle is not None
+        self.record.has_region = True
         self.record.where = address - region.address
         self.record.region.identity, self.record.region.address = region.identity, region.address
         self.record.region.size, self.record.region.lasting = region.size, region.lasting
@@ -49,7 +50,11 @@ class Note:
             mapping.local = peer.rank == _job.rank
         return mapping
 
+    def put_gpu(self, identity: int, under_mps: bool) -> None:
+        self.record.has_region, self.record.region.gpu, self.record.flag = True, identity, under_mps
+
     def put_text(self, text: str) -> None:
+        self.record.has_region = True
         encoded: bytes = text.encode("ascii", "replace")[:63]
         memcpy(self.record.region.handle, cython.cast(cython.p_char, encoded), len(encoded))
 
@@ -59,13 +64,13 @@ class Note:
 
 class Letter(Task):
     body: Records
-    count: int
+    size: int
     spares: list[object]
 
     def on_message(self, code: int) -> None:
         if code:
             raise MPI.Exception(code)
-        self.count = 0
+        self.size = 0
         self.spares.append(self)
 
 
@@ -91,9 +96,8 @@ class Courier:
             assert letter is not None
             peer.letter, letter.spares = letter, self.spares
             self.addressed.append(peer)
-        letter.body.records[letter.count] = self.note.record
-        letter.count += 1
-        if letter.count == c_wire.LETTER_RECORDS:
+        letter.size = c_wire.write_record(cython.address(letter.body), letter.size, cython.address(self.note.record))
+        if letter.size + cython.sizeof(Record) > c_wire.LETTER_SIZE:
             self._send(peer)
 
     def _send(self, peer: Peer) -> None:
@@ -101,7 +105,7 @@ class Courier:
         if letter is not None:
             peer.letter = None
             peer.letters_sent += 1
-            nbytes: int = letter.count * cython.sizeof(Record)
+            nbytes: int = letter.size
             code = _mpi.isend(letter, 0, address_of(letter.body), nbytes, _mpi.byte, peer.rank, _TAG, _job.comm, True)
             _poller.follow(letter, code)
 
@@ -111,13 +115,12 @@ class Courier:
 
     def next_arrival(self) -> bool:
         """False at the end of each letter too, so that its records are acted on before we listen again."""
-        if not self.inbox.count and not self._receive():
+        if not self.inbox.size and not self._receive():
             return False
-        if self.read == self.inbox.count:
-            self.read = self.inbox.count = 0
+        if self.read == self.inbox.size:
+            self.read = self.inbox.size = 0
             return False
-        self.arrival.record = self.inbox.body.records[self.read]
-        self.read += 1
+        self.read = c_wire.read_record(cython.address(self.inbox.body), self.read, cython.address(self.arrival.record))
         return True
 
     def _listen(self) -> int:
@@ -145,7 +148,7 @@ class Courier:
         self.listening = False
         if code:
             raise MPI.Exception(code)
-        inbox.count = _mpi.count(inbox.status()) // cython.sizeof(Record)
+        inbox.size = _mpi.count(inbox.status())
         self.sender = _job.peer(_mpi.source(inbox.status()))
         self.letters_received += 1
         return True

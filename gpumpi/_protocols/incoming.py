@@ -39,7 +39,7 @@ class Receivers:
         chunk.number = note.record.chunk
         chunk.offset, chunk.length, chunk.where = note.record.offset, note.record.length, note.record.where
         chunk.failed, chunk.placed = note.record.flag, note.record.placed
-        if note.record.region.size:
+        if note.record.has_region:
             chunk.mapping = note.take_mapping(peer)
         transfer: int = note.record.transfer
         peer.make_room(transfer)

@@ -2,6 +2,9 @@
 #ifndef GPUMPI_WIRE_H
 #define GPUMPI_WIRE_H
 
+#include <stddef.h>
+#include <string.h>
+
 typedef struct {
     long long identity, address, size;
     long long gpu; /* its GPU's identity; 0 for a host segment */
@@ -19,7 +22,8 @@ enum {
 
 /* What travels on the private communicator. */
 typedef struct {
-    short kind, protocol, flag, placed;
+    short kind, protocol;
+    char flag, placed, has_region; /* in a letter, `region` is left out unless it is there */
     long long transfer, chunk, offset, length;
     long long where; /* the protocol's own: an offset in the region, or a tag */
     RegionRecord region;
@@ -40,10 +44,26 @@ typedef struct {
 _Static_assert(sizeof(Token) == 224, "a token is a multiple of 32 bytes");
 
 /* A letter stays under 4 KiB, up to which every MPI library sends without a handshake. */
-enum { WIRE_VERSION = 1, TOKEN_SIZE = sizeof(Token), LETTER_RECORDS = 26 };
+enum { WIRE_VERSION = 1, TOKEN_SIZE = sizeof(Token), LETTER_SIZE = 4000 };
 
 typedef struct {
-    Record records[LETTER_RECORDS];
+    _Alignas(Record) char bytes[LETTER_SIZE];
 } Records;
+
+static inline long long record_size(const Record *record) {
+    return record->has_region ? sizeof(Record) : offsetof(Record, region);
+}
+
+/* These return the offset of the next record. */
+static inline long long write_record(Records *letter, long long offset, const Record *record) {
+    memcpy(letter->bytes + offset, record, record_size(record));
+    return offset + record_size(record);
+}
+
+static inline long long read_record(const Records *letter, long long offset, Record *record) {
+    long long size = record_size((const Record *)(letter->bytes + offset));
+    memcpy(record, letter->bytes + offset, size);
+    return offset + size;
+}
 
 #endif

@@ -207,12 +207,16 @@ class Completion:
             return None
         while len(statuses) <= index and isinstance(statuses, list):
             statuses.append(MPI.Status())
-        return statuses[index] if index < len(statuses) else None
+        if index >= len(statuses):
+            return None
+        _mpi.set_error(_mpi.status_of(statuses[index]), MPI.SUCCESS)
+        return statuses[index]
 
-    def _raise_in_status(self, errors: dict[int, Any], statuses: Any, count: int) -> None:
+    def _raise_in_status(self, errors: dict[int, Any], statuses: Any) -> None:
         """`errors` are by the index of their status."""
-        for index, status in enumerate((statuses or ())[:count]):
-            status.error = getattr(errors[index], "error_code", MPI.ERR_OTHER) if index in errors else MPI.SUCCESS
+        for index, error in errors.items():
+            if index < len(statuses or ()):
+                statuses[index].error = getattr(error, "error_code", MPI.ERR_OTHER)
         first = errors[min(errors)]
         if isinstance(first, MPI.Exception):
             raise MPI.Exception(MPI.ERR_IN_STATUS) from first
@@ -246,7 +250,7 @@ class Completion:
             if inside:
                 _progress.leave()
         if errors:
-            self._raise_in_status(errors, statuses, len(requests))
+            self._raise_in_status(errors, statuses)
         return objects if style.pickled else True
 
     def test_all(self, requests: Sequence[Any], statuses: Any, style: Style) -> Any:
@@ -288,15 +292,21 @@ class Completion:
             request = requests[ours[0]]
             self._raise(self._collect(request, cython.cast(Operation, self.operation_of(request)), status, style))
             return (ours[0], True, None) if style.pickled else (ours[0], True)
-        result = style.test_any(self._theirs(requests), status)
+        theirs = self._theirs(requests)
+        if ours is not None and not any(theirs):
+            return (MPI.UNDEFINED, False, None) if style.pickled else (MPI.UNDEFINED, False)
+        result = style.test_any(theirs, status)
         return (result[0], False, *result[2:]) if ours is not None and result[0] == MPI.UNDEFINED else result
 
     def test_some(self, requests: Sequence[Any], statuses: Any, style: Style) -> tuple[Any, Any]:
         """(indices, objects), both None if no request is active."""
         self.advance(None)
         ours = self._done_among(requests, -1)
-        result = style.test_some(self._theirs(requests), statuses)
-        indices, objects = result if style.pickled else (result, None)
+        theirs = self._theirs(requests)
+        indices = objects = None
+        if ours is None or any(theirs):
+            result = style.test_some(theirs, statuses)
+            indices, objects = result if style.pickled else (result, None)
         if ours is None:
             return indices, objects
         indices = indices or []
@@ -306,7 +316,7 @@ class Completion:
             if error := self._collect(request, cython.cast(Operation, self.operation_of(request)), status, style):
                 errors[position] = error
         if errors:
-            self._raise_in_status(errors, statuses, len(indices) + len(ours))
+            self._raise_in_status(errors, statuses)
         return indices + ours, (objects or []) + [None] * len(ours)
 
 

@@ -16,7 +16,8 @@ from gpumpi._task import Task
 _counters: Counters = counters
 _pools: Pools = pools
 
-# Where the kernel and the copy engines break even; docs/performance.md has the measurements.
+# Where the kernel and the copy engines break even on a Hopper GPU. An engine starts about 3 µs sooner,
+# but each further copy costs 1 to 2 µs.
 _BATCH_OVER_PCIE: int = 1 << 20  # a larger batch would hold back the other end
 _ENGINE_OVER_PCIE: int = 64 << 10  # the average piece
 _ENGINE_ON_DEVICE: int = 16 << 20

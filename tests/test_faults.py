@@ -99,6 +99,11 @@ def test_refusal_leads_to_another_path_and_a_reason(run, case):
 
 
 @emulated
+def test_python_without_memfd_create_still_shares_segments(run):
+    job = run("exchange('shared')\nreport(gpumpi.stats())", first="import os\nvars(os).pop('memfd_create', None)")
+    assert [protocols_in(stats) for stats in json.loads(job.stdout)] == [{"shared"}] * 2
+
+
 def test_gpu_chosen_after_import(run):
     source = """
         import emulated_driver

@@ -1,6 +1,7 @@
 # cython: language_level=3
 """Large pieces of host or device memory, and what another rank needs in order to map one."""
 
+import ctypes
 import itertools
 import mmap
 import os
@@ -18,6 +19,7 @@ from gpumpi._device.gpu import Gpu
 from gpumpi._settings import settings
 
 HUGE_PAGE = 2 << 20
+CLOSE_ON_EXEC = 1
 SEGMENT_HANDLE = struct.Struct("<qq32s16x")  # process id, descriptor, name
 # Negative, to stay apart from the driver's allocation ids.
 identities = itertools.count(-1, -1)
@@ -109,10 +111,18 @@ def private_region(size: int) -> HostRegion:
     return region
 
 
+def create_memory_file(name: str) -> int:
+    # Pythons that are built for an old C library, as conda's are, have no os.memfd_create.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
+    return descriptor
+
+
 def shared_region(size: int) -> HostRegion:
     """A segment without a path: nothing outlives a killed job, and the size of /dev/shm is no limit."""
     name = f"gpumpi-{secrets.token_hex(12)}"
-    descriptor = os.memfd_create(name)
+    descriptor = create_memory_file(name)
     try:
         os.fchmod(descriptor, 0o600)
         os.ftruncate(descriptor, size)

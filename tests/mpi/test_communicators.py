@@ -73,8 +73,11 @@ def check_ring(comm):
 
 @pytest.mark.parametrize("name", [*OWNED, *BORROWED])
 def test_constructor(world, name):
-    if name == "Create_from_group" and MPI.get_vendor()[0] == "Open MPI" and MPI.get_vendor()[1] < (5,):
-        pytest.skip("needs MPI 4")
+    if name == "Create_from_group":
+        try:
+            mpi4py.MPI.Intracomm.Create_from_group(world.group).Free()
+        except (NotImplementedError, MPI.Exception):
+            pytest.skip("the library lacks it, as do Open MPI 4 and Open MPI over UCX")
     made = (OWNED | BORROWED)[name](world)
     assert isinstance(made, mpi4py.MPI.Intracomm)
     assert isinstance(made, MPI.Comm)

@@ -36,6 +36,8 @@ MODULES = [
 ]
 CANNOT_PASS = {
     "test_msgspec.*.testNotContiguous": "expects a strided array to be refused; gpumpi sends it",
+    "test_msgspec.TestMessageRMA.testMessageCuPy": "gives a device array to a window, which gpumpi refuses",
+    "test_msgspec.TestMessageRMA.testMessageNumba": "the same",
 }
 DEMOS = {"cupy": "demo/cuda-aware-mpi/use_cupy.py", "numba": "demo/cuda-aware-mpi/use_numba.py"}
 AS_RANK = "--as-rank"
@@ -138,9 +140,23 @@ def launch(run: Run, mpiexec: list[str], source: Path, records: Path, deadline: 
     return verdict == "passed", ran, line if verdict == "passed" else f"{line}\n{output}"
 
 
+def restore_older_behaviour(with_cupy: bool) -> None:
+    """With today's NumPy, the tests could not even fill their GPU arrays, with or without gpumpi."""
+    import numpy
+
+    vars(numpy).setdefault("row_stack", numpy.vstack)  # numba-cuda 0.30 needs it to compile any kernel
+    if with_cupy:
+        import cupy
+
+        # They fill unsigned arrays with -1, which CuPy 14 no longer wraps around.
+        fill = cupy.ndarray.fill
+        cupy.ndarray.fill = lambda array, value: fill(array, numpy.asarray(value).astype(array.dtype).item())
+
+
 def run_as_rank(records: str, program: str, *arguments: str) -> None:
     """Under the launcher: run the program as if it had been named directly, and leave this rank's stats() behind."""
     sys.argv = [program, *arguments]
+    restore_older_behaviour("--cupy" in arguments)
     try:
         runpy.run_path(program, run_name="__main__")
     except SystemExit as end:

@@ -26,7 +26,7 @@ def host_only(spec: Any, call: str) -> Any:
     if isinstance(spec, int) or specs.is_plain_host(spec):
         return spec
     listed = isinstance(spec, list | tuple)
-    if listed and spec and spec[0] is not MPI.BOTTOM:
+    if listed and spec and spec[0] is not MPI.BOTTOM and spec[0] is not None:
         buffer = specs.describe_array(spec[0], True, False, None)
     else:
         buffer = specs.describe(spec, False, None)

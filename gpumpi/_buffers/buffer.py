@@ -30,9 +30,9 @@ class Buffer(Place):
     stream: int
     failure: Exception | None  # CUDA would not say what it is; it then has no bytes
     refusal: str | None  # why it cannot be received into
+    export: object  # what else must live while the memory is in use; released first, as its producer may expect
     array: object
     library: object  # what read the array
-    export: object  # what else must live while the memory is in use
     allocation: Region | None  # once the sender has found it among its exports
     view: View
     itemsize: int  # with `typecode`, known only once the library has been asked for the element

@@ -168,10 +168,12 @@ class Specs:
                 raise ValueError("message: a datatype's addresses must lie all on one GPU or all on the host")
 
     def is_plain_host(self, spec: Any) -> bool:
-        """Whether mpi4py can surely be given it as it is. False if in doubt, and for `MPI.BOTTOM`."""
+        """Whether mpi4py can surely be given it as it is. False if in doubt."""
         array = spec[0] if isinstance(spec, (list, tuple)) and spec else spec
-        if array is None or array is _IN_PLACE:
+        if spec is None or array is _IN_PLACE:
             return True
+        if array is None or array is _BOTTOM:  # the addresses are in the datatype
+            return False
         try:
             buffer: Buffer = self.describe_array(array, True, False, None)
         except Exception:  # it may be an argument that this rank's part in a collective ignores

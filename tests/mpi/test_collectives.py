@@ -184,6 +184,20 @@ def test_collective_sees_work_queued_before_it(comm, keyword):
     assert_holds(target, 2 * np.arange(N))
 
 
+@pytest.mark.parametrize("bottom", [MPI.BOTTOM, None], ids=["BOTTOM", "None"])
+def test_datatypes_with_device_addresses(comm, bottom):
+    sources = [device(pattern(N, 2 * comm.rank + peer)) for peer in range(2)]
+    targets = [blank(N), blank(N)]
+    types = [MPI.BYTE.Create_hindexed([N], [array.data.ptr]).Commit() for array in sources + targets]
+    comm.Alltoallw([bottom, [1, 1], [0, 0], types[:2]], [bottom, [1, 1], [0, 0], types[2:]])
+    for peer, target in enumerate(targets):
+        assert_holds(target, pattern(N, 2 * peer + comm.rank))
+    comm.Bcast([MPI.BOTTOM, 1, types[0]], 1)
+    assert_holds(sources[0], pattern(N, 2))
+    for datatype in types:
+        datatype.Free()
+
+
 def test_nonblocking_collective_among_other_requests(world):
     total, target = blank(N, dtype=np.int64), blank(LARGE)
     requests = [world.Iallreduce(device(np.arange(N)), total), world.Irecv(target), world.Ibarrier()]

@@ -28,6 +28,10 @@ def test_windows(comm):
             getattr(window, name)(array, *[0] * (name != "Attach"))
     with refused():
         window.Get_accumulate(np.zeros(8, np.int64), array, 0)
+    absolute = MPI.BYTE.Create_hindexed([64], [array.data.ptr]).Commit()
+    with refused():
+        window.Put([MPI.BOTTOM, 1, absolute], 0, [0, 64, MPI.BYTE])
+    absolute.Free()
     window.Put(np.full(8, comm.rank, np.int64), 1 - comm.rank)
     window.Fence()
     assert (np.frombuffer(window.tomemory(), np.int64) == 1 - comm.rank).all()

@@ -266,6 +266,7 @@ def is_available():
 
 
 runtime = types.SimpleNamespace(
+    is_hip=False,
     CUDARuntimeError=DriverError,
     deviceSynchronize=lambda: Device().synchronize(),
     getDevice=_current_device,

@@ -5,8 +5,8 @@ from typing import Any as _Any
 from mpi4py import MPI as _plain
 
 from gpumpi import _launcher
+from gpumpi._api import buffered as _buffered
 from gpumpi._api import classes as _classes  # noqa: F401  (it fills the table of replacements)
-from gpumpi._api import guards as _guards
 from gpumpi._api import kinship as _kinship
 from gpumpi._runtime import runtime as _runtime
 
@@ -27,8 +27,8 @@ globals().update(
         if not name.startswith("__") or name in ("__file__", "__pyx_capi__")
     }
 )
-Attach_buffer = _guards.guarded(_plain.Attach_buffer)
-Iflush_buffer = _kinship.adopting(_plain.Iflush_buffer)
+Attach_buffer = _buffered.attaching(_plain.Attach_buffer)
+globals().update({name: _buffered.flushing(getattr(_plain, name)) for name in _buffered.FLUSHING})
 
 
 def Init() -> None:

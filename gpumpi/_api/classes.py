@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 from mpi4py import MPI
 
 from gpumpi._api import collectives
+from gpumpi._api.buffered import add_buffer_methods
 from gpumpi._api.exchange import exchange
 from gpumpi._api.guards import guard_methods
 from gpumpi._api.kinship import Predefined, Replacing, adopt, adopt_results
@@ -87,7 +88,7 @@ Comm.Bcast = collectives.Bcast  # type: ignore[method-assign]
 adopt_results(
     Comm, "Idup", "Idup_with_info", "Create", "Split", "Split_type", "Shrink", "Ishrink", "Get_parent", "Join"
 )
-adopt_results(Comm, "Ibarrier", "Barrier_init", "Iflush_buffer")
+adopt_results(Comm, "Ibarrier", "Barrier_init")
 adopt_results(Intracomm, "Create_group", "Create_from_group", "Create_cart", "Create_graph", "Create_dist_graph")
 adopt_results(
     Intracomm, "Create_dist_graph_adjacent", "Create_intercomm", "Spawn", "Spawn_multiple", "Accept", "Connect"
@@ -98,9 +99,11 @@ adopt_results(Datatype, "fromcode")
 for cls in (Comm, Datatype, Op, Win, File, Session):
     adopt_results(cls, *FROM_HANDLES)
 
-guard_methods(Comm, MPI.Comm, "Psend_init", "Precv_init", "Attach_buffer", "Iagree")
-for cls, plain in ((Datatype, MPI.Datatype), (Win, MPI.Win), (File, MPI.File), (Session, MPI.Session)):
+guard_methods(Comm, MPI.Comm, "Psend_init", "Precv_init", "Iagree")
+for cls, plain in ((Datatype, MPI.Datatype), (Win, MPI.Win), (File, MPI.File)):
     guard_methods(cls, plain)
+add_buffer_methods(Comm, MPI.Comm)
+add_buffer_methods(Session, MPI.Session)
 
 
 def wrap(comm: AnyComm) -> AnyComm:

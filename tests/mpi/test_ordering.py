@@ -225,6 +225,23 @@ def test_buffered_send_does_not_wait_for_the_receiver(comm, mode):
     MPI.Detach_buffer()
 
 
+def test_detach_of_a_device_array_waits_for_a_send_behind_its_stream(comm):
+    array, attached = device(pattern(8, comm.rank)), blank(8 + MPI.BSEND_OVERHEAD + 1024)
+    warm_up(comm)
+    if comm.rank == 0:
+        MPI.Attach_buffer(attached)
+        with Gate() as gate:
+            request = comm.Ibsend(array, 1)
+            opener = threading.Timer(0.03, gate.open)
+            opener.start()
+            assert MPI.Detach_buffer() is attached
+            opener.join()
+        request.Wait()
+    else:
+        comm.Recv(array, 0)
+    assert_holds(array, pattern(8, 0))
+
+
 def test_free_of_a_communicator_lets_its_sends_out(comm, protocol):
     duplicate = comm.Dup()
     array = blank(LARGE) if comm.rank else device(pattern(LARGE))

@@ -70,8 +70,3 @@ def test_pack_and_unpack(comm):
         MPI.BYTE.Unpack(bytearray(8), 0, blank(8), comm)
     with refused():
         MPI.BYTE.Pack_external("external32", blank(8), bytearray(64), 0)
-
-
-def test_attached_buffer():
-    with refused():
-        MPI.Attach_buffer(blank(4096))

@@ -73,6 +73,8 @@ class ndarray:
 
     def __init__(self, shape, dtype=float, memptr=None, strides=None, order="C"):
         shape, dtype = tuple(map(int, np.atleast_1d(shape))), np.dtype(dtype)
+        if dtype.char in "gG":
+            raise ValueError(f"Unsupported dtype {dtype}")
         self.data = memptr or cuda.alloc(math.prod(shape) * dtype.itemsize)
         self.base = None
         if strides is None and order == "F":

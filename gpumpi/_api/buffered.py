@@ -1,0 +1,62 @@
+"""The buffer of the buffered send mode, which MPI, a communicator or a session may have."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from gpumpi._api.kinship import adopt
+from gpumpi._buffers.spec import specs
+from gpumpi._engine.channel import channels
+from gpumpi._engine.posting import poster
+from gpumpi._engine.progress import progress
+
+FLUSHING = ("Detach_buffer", "Flush_buffer", "Iflush_buffer")
+
+
+class StandIn(bytearray):
+    """Host memory in place of an attached device array. Only its size matters to the program."""
+
+    array: object
+
+
+def _on_host(array: object) -> object:
+    if array is None or isinstance(array, int):  # BUFFER_AUTOMATIC
+        return array
+    buffer = specs.describe_array(array, True, True, None)
+    if buffer.gpu is None:
+        return array
+    stand_in = StandIn(buffer.nbytes)
+    stand_in.array = array
+    return stand_in
+
+
+def attaching(function: Callable[..., None]) -> Callable[..., None]:
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def wrapper(*positional: Any, **keywords: Any) -> None:
+        *owner, array = signature.bind(*positional, **keywords).args
+        function(*owner, _on_host(array))
+
+    return wrapper
+
+
+def flushing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A send that waits for its stream has not reached the buffer yet, though for the program it has."""
+
+    @functools.wraps(function)
+    def wrapper(*owner: Any) -> Any:
+        with progress:
+            for channel in list(channels.by_handle.values()):
+                poster.flush(channel)
+        result = function(*owner)
+        return result.array if isinstance(result, StandIn) else adopt(result)
+
+    return wrapper
+
+
+def add_buffer_methods(cls: Any, plain: Any) -> None:
+    cls.Attach_buffer = attaching(plain.Attach_buffer)
+    for name in FLUSHING:
+        setattr(cls, name, flushing(getattr(plain, name)))

@@ -4,6 +4,8 @@
 A gpumpi request is an mpi4py request with a generalized handle, whose payload is an operation.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,7 +31,8 @@ class Persistent:
 
     active: Operation | None
 
-    def start(self) -> None:
+    def start(self, previous: Persistent | None) -> None:
+        """`previous` was started just before, in the same call."""
         raise NotImplementedError
 
 

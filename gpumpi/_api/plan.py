@@ -1,6 +1,9 @@
 # cython: language_level=3
 """A send or receive whose buffer has been described: also all that a persistent request keeps between starts."""
 
+from __future__ import annotations
+
+import cython
 from mpi4py import MPI
 
 from gpumpi._api.completion import Persistent
@@ -58,11 +61,23 @@ class Plan(Persistent):
         operation.done = True
         return operation
 
-    def start(self) -> None:
+    def _shares_stream(self, other: Plan) -> bool:
+        """Whether both follow one library's current stream on one GPU."""
+        mine: Buffer | None = self.buffer
+        theirs: Buffer | None = other.buffer
+        if mine is None or theirs is None or self.stream is not None or other.stream is not None:
+            return False
+        has_own = mine.export is not None or mine.parts is not None
+        return not has_own and mine.gpu is not None and mine.gpu is theirs.gpu and mine.library is theirs.library
+
+    def start(self, previous: Persistent | None) -> None:
         if self.channel is None or self.channel.freed:
             raise MPI.Exception(MPI.ERR_COMM)
         buffer: Buffer | None = self.buffer
-        if buffer is not None:
+        before: Plan | None = cython.cast(Plan, previous)
+        if buffer is not None and before is not None and self._shares_stream(before):
+            buffer.stream = before.buffer.stream  # type: ignore[union-attr]
+        elif buffer is not None:
             try:
                 _specs.renew_stream(buffer, self.stream is not None, True)
             except DeviceError as error:

@@ -44,6 +44,7 @@ def _cancel(request: MPI.Request) -> None:
 
 def _start_all(requests: Sequence[MPI.Prequest]) -> None:
     persistent: Persistent | None
+    previous: Persistent | None = None
     _progress.enter()
     try:
         for request in requests:
@@ -53,7 +54,8 @@ def _start_all(requests: Sequence[MPI.Prequest]) -> None:
                 continue
             if persistent.active is not None:
                 raise MPI.Exception(MPI.ERR_REQUEST)
-            persistent.start()
+            persistent.start(previous)
+            previous = persistent
         if len(requests) > 1:  # a batch by the user's own word
             _progress.poll()
     finally:

@@ -1,8 +1,8 @@
 # cython: language_level=3
 """How each kind of array tells its memory, its element type and its library's current stream."""
 
-import inspect
 import sys
+import weakref
 from typing import Any
 
 import cython
@@ -16,6 +16,8 @@ from gpumpi._device.gpu import Gpus, gpus
 
 _gpus: Gpus = gpus
 _ndarray: object = np.ndarray
+_weak: Any = weakref.ref
+_LAYOUTS: int = 8191  # a prime
 
 
 class Library:
@@ -80,50 +82,48 @@ class BufferProtocol(Library):
         buffer.typecode = buffer.view.format.decode().lstrip("@<") if buffer.view.format else "B"
 
 
-class Field:
-    """An attribute of one class, looked up once: the look-up costs more than the reading."""
+class Layout:
+    """What was read from one CuPy array."""
 
-    name: str
-    descriptor: object
-
-    def __init__(self, instance: object, name: str) -> None:
-        self.name, self.descriptor = name, inspect.getattr_static(type(instance), name, None)
-        if not inspect.isdatadescriptor(self.descriptor):
-            self.descriptor = None
-
-    def of(self, instance: object) -> Any:
-        if self.descriptor is None:
-            return getattr(instance, self.name)
-        return c_views.read_descriptor(self.descriptor, instance)
+    array: Any  # a weak reference
+    buffer: Buffer
+    ordinal: int
 
 
 class CuPy(Library):
     current_stream: Any
-    data: Field
-    pointer: Field
-    device_id: Field
-    contiguous: Field
-    nbytes: Field
+    layouts: list[Layout | None]  # by a hash of the array's identity; asking CuPy is a third of posting a view
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self) -> None:
         self.current_stream, self.has_kernels = sys.modules["cupy"].cuda.get_current_stream, True
-        self.data, self.nbytes = Field(array, "data"), Field(array, "nbytes")
-        self.pointer, self.device_id = Field(array.data, "ptr"), Field(array.data, "device_id")
-        self.contiguous = Field(array, "_c_contiguous")
+        self.layouts = [None] * _LAYOUTS
 
-    def _read_at(self, buffer: Buffer, array: Any, address: int) -> None:
-        if self.contiguous.of(array):
-            buffer.set_contiguous(address, self.nbytes.of(array))
+    def _layout(self, array: Any) -> Layout:
+        index: int = c_views.identity(array) // 16 % _LAYOUTS
+        layout: Layout | None = self.layouts[index]
+        if layout is not None and layout.array() is array:
+            return layout
+        layout = Layout.__new__(Layout)
+        layout.array, layout.buffer, data = _weak(array), Buffer.__new__(Buffer), array.data
+        layout.ordinal = data.device_id
+        if array._c_contiguous:
+            layout.buffer.set_contiguous(data.ptr, array.nbytes)
         else:
-            buffer.set_view(address, array.shape, array.strides, array.itemsize)
+            layout.buffer.set_view(data.ptr, array.shape, array.strides, array.itemsize)
+            # Setting `shape` changes the order of the bytes only by making or unmaking Fortran order.
+            if layout.buffer.contiguous or layout.buffer.is_transposed():
+                return layout
+        if layout.buffer.runs is None:  # a run table is too large to keep after its array has gone
+            self.layouts[index] = layout
+        return layout
 
     def read(self, buffer: Buffer, array: Any, typed: bool) -> None:
-        self._read_at(buffer, array, self.pointer.of(self.data.of(array)))
+        buffer.set_like(self._layout(array).buffer, 0)
 
     def read_member(self, buffer: Buffer, array: Any) -> None:
-        data = self.data.of(array)
-        self._read_at(buffer, array, self.pointer.of(data))
-        if buffer.nbytes and (buffer.gpu is None or self.device_id.of(data) != buffer.gpu.ordinal):
+        layout: Layout = self._layout(array)
+        buffer.set_like(layout.buffer, 0)
+        if buffer.nbytes and (buffer.gpu is None or layout.ordinal != buffer.gpu.ordinal):
             self.locate(buffer, array)
 
     def read_element(self, buffer: Buffer, array: Any) -> None:
@@ -217,7 +217,7 @@ class Libraries:
 
     def _recognise(self, array: object) -> Library:
         if self._is_a(array, "cupy", "ndarray"):
-            return CuPy(array)
+            return CuPy()
         if self._is_a(array, "torch", "Tensor"):
             return Torch()
         if self._is_a(array, "jax", "Array"):

@@ -117,6 +117,9 @@ class Buffer(Place):
     def is_whole_piece(self) -> bool:
         return self.parts is None and self.nbytes == self.piece.length
 
+    def is_transposed(self) -> bool:
+        return self.piece.axes > 1 and self.piece.strides[self.piece.axes - 1] < self.piece.strides[0]
+
     def block(self) -> int:
         return self.piece.block
 

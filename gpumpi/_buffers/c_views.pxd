@@ -9,10 +9,4 @@ cdef extern from "Python.h":
     int get_view "PyObject_GetBuffer"(object, View *view, int flags) except -1
     void release_view "PyBuffer_Release"(View *view)
     bint is_contiguous "PyBuffer_IsContiguous"(View *view, char order)
-
-cdef extern from *:
-    """
-    #define read_descriptor(descriptor, instance) \\
-        Py_TYPE(descriptor)->tp_descr_get(descriptor, instance, (PyObject *)Py_TYPE(instance))
-    """
-    object read_descriptor(object descriptor, object instance)
+    long long identity "(long long)"(object)

@@ -212,3 +212,26 @@ def test_read_only_array_is_sent_but_not_received_into(comm):
         comm.Irecv(read_only, 1 - comm.rank)
     comm.Sendrecv(read_only, 1 - comm.rank, 0, target)
     assert_holds(target, pattern(LARGE, 1 - comm.rank))
+
+
+def test_array_that_takes_the_place_of_a_dead_one_is_read_anew(comm):
+    values = pattern(4096)
+    whole, identities = device(values), set()
+    for start in range(50):
+        view, received = whole[start :: start % 3 + 1], blank(len(values[start :: start % 3 + 1]))
+        identities.add(id(view))
+        transfer(comm, view, received)
+        del view
+        if comm.rank:
+            assert_holds(received, values[start :: start % 3 + 1])
+    assert len(identities) < 50
+
+
+def test_setting_the_shape_makes_and_unmakes_fortran_order(comm):
+    values = pattern(24).reshape(6, 4)
+    array = device(values).T
+    for shape, expected in [((4, 6), values), ((2, 2, 6), values.T), ((4, 6), values)]:
+        array.shape, received = shape, blank(24)
+        transfer(comm, array, received)
+        if comm.rank:
+            assert_holds(received, expected.ravel())

@@ -250,3 +250,27 @@ def test_free_of_a_communicator_lets_its_sends_out(comm, protocol):
         duplicate.Free()
         request.Wait()
     assert_holds(array, pattern(LARGE))
+
+
+@pytest.mark.parametrize("gated", [0, 1, 2])
+def test_startall_orders_each_request_after_its_own_stream(comm, protocol, warm, gated):
+    """The middle request names a stream. The others follow the one that is current when they start."""
+    current, named = side_stream(), side_stream("named")
+    arrays, produced = [blank(LARGE) for _ in range(3)], device(pattern(LARGE))
+    with one_way(comm, protocol, messages=3):
+        if comm.rank:
+            MPI.Request.Waitall([comm.Irecv(array, 0, tag) for tag, array in enumerate(arrays)])
+        else:
+            requests = {tag: comm.Send_init(arrays[tag], 1, tag) for tag in (0, 2)}
+            requests[1] = comm.Send_init(arrays[1], 1, 1, stream=named)
+            stream = named if gated == 1 else current
+            with Gate(stream):
+                with stream:
+                    arrays[gated][...] = produced
+                with current:
+                    MPI.Prequest.Startall([requests[tag] for tag in ((2, 1, 0) if gated == 0 else (1, 0, 2))])
+                assert_stays_false(requests[gated].Test)
+            for request in requests.values():
+                request.Wait()
+                request.Free()
+    assert_holds(arrays[gated], pattern(LARGE))

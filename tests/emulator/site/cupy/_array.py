@@ -96,7 +96,10 @@ class ndarray:
         view.base = self if self.base is None else self.base
         return view
 
-    shape = property(operator.attrgetter("_ghost.shape"))
+    def _set_shape(self, shape):
+        self._ghost = self._ghost.reshape(shape, copy=False)
+
+    shape = property(operator.attrgetter("_ghost.shape"), _set_shape)
     strides = property(operator.attrgetter("_ghost.strides"))
     dtype = property(operator.attrgetter("_ghost.dtype"))
     size = property(operator.attrgetter("_ghost.size"))

@@ -9,6 +9,7 @@ from Cython.Compiler import Options
 from setuptools import Extension, setup
 
 GENERATED = Path("build/declarations")
+QUIET = ["-Wno-unused-function", "-Wno-unused-variable", "-Wno-array-bounds"]
 DIRECTIVES = {
     # The C types come from the generated declarations, where `int` is a machine integer.
     "annotation_typing": False,
@@ -30,7 +31,7 @@ if __name__ == "__main__":
             [str(path)],
             include_dirs=["."],
             depends=[str(header) for header in Path("gpumpi").rglob("*.h")],
-            extra_compile_args=["-O2", "-g0", "-Wno-unused-function", "-Wno-unused-variable", "-Wno-array-bounds"],
+            extra_compile_args=["-O3", "-fno-plt", "-g0", *QUIET],
         )
         for path in sources
     ]

@@ -11,11 +11,47 @@ from gpumpi._memory.regions import Region
 _SMALLEST_SLOT: int = 256
 
 
+class Shelf:
+    """The free slots of one size."""
+
+    size: int
+    slots: list[Slot | None]  # only the first `count`: a list that shrinks and grows is reallocated
+    count: int
+    carving: Slab | None
+
+    def __init__(self, size: int) -> None:
+        self.size, self.slots = size, []
+
+    def put(self, slot: Slot) -> None:
+        if self.count == len(self.slots):
+            self.slots.append(slot)
+        else:
+            self.slots[self.count] = slot
+        self.count += 1
+
+    def take(self) -> Slot | None:
+        self.count -= 1
+        slot: Slot | None = self.slots[self.count]
+        self.slots[self.count] = None
+        return slot
+
+    def withdraw(self, slab: Slab) -> None:
+        slot: Slot | None
+        count: int = self.count
+        self.count = 0
+        for index in range(count):
+            slot, self.slots[index] = self.slots[index], None
+            if slot is not None and slot.slab is not slab:
+                self.put(slot)
+        if self.carving is slab:
+            self.carving = None
+
+
 class Slab:
     """A region that is cut into slots of one size, as they are needed."""
 
     region: Region
-    slot_size: int
+    shelf: Shelf
     carved: int
     used: int
 
@@ -26,7 +62,6 @@ class Slot:
     region: Region
     slab: Slab
     pool: Pool
-    spares: list[Slot]  # where it goes when released
     touched: int  # bytes written to it, where that costs memory
 
     def release(self) -> None:
@@ -45,56 +80,54 @@ class Pool:
     reserved: int
     in_use: int
     slabs: list[Slab]
-    spares: dict[int, list[Slot]]
-    latest_size: int
-    latest_spares: list[Slot]
-    carving: dict[int, Slab]
+    doubling: list[Shelf]  # up to the size of a slab
+    oversized: dict[int, Shelf]
 
     def __init__(self, name: str, limit: int, slab_size: int) -> None:
         self.name, self.limit = name, limit
         # Several sizes must fit under a small limit too.
         self.slab_size = max(4096, min(1 << (slab_size - 1).bit_length(), 1 << max(0, limit.bit_length() - 4)))
-        self.slabs, self.spares, self.carving = [], {}, {}
+        self.slabs, self.oversized = [], {}
+        self.doubling = [Shelf(_SMALLEST_SLOT << bit) for bit in range((self.slab_size // _SMALLEST_SLOT).bit_length())]
 
     def new_region(self, size: int, gpu: Gpu | None) -> Region:
         raise NotImplementedError
 
-    def slot_size(self, nbytes: int) -> int:
+    def _shelf(self, nbytes: int) -> Shelf:
         size: int = _SMALLEST_SLOT
+        index: int = 0
         while size < nbytes:
-            size *= 2
+            size, index = 2 * size, index + 1
         if size <= self.slab_size:
-            return size
+            return self.doubling[index]
         step = max(self.slab_size, size // 16)
-        return (nbytes + step - 1) // step * step
+        size = (nbytes + step - 1) // step * step
+        return self.oversized.get(size) or self.oversized.setdefault(size, Shelf(size))
 
     def acquire(self, nbytes: int, gpu: Gpu | None) -> Slot | None:
-        size = self.slot_size(nbytes)
-        if size != self.latest_size:
-            self.latest_spares, self.latest_size = self.spares.setdefault(size, []), size
-        slot: Slot | None = self.latest_spares.pop() if self.latest_spares else self._carve(size, gpu)
+        shelf: Shelf = self._shelf(nbytes)
+        slot: Slot | None = shelf.take() if shelf.count else self._carve(shelf, gpu)
         if slot is not None:
             slot.slab.used += 1
-            self.in_use += size
+            self.in_use += shelf.size
         return slot
 
     def take_back(self, slot: Slot) -> None:
         slot.slab.used -= 1
         self.in_use -= slot.size
-        slot.spares.append(slot)
+        slot.slab.shelf.put(slot)
 
-    def _carve(self, size: int, gpu: Gpu | None) -> Slot | None:
+    def _carve(self, shelf: Shelf, gpu: Gpu | None) -> Slot | None:
         slot: Slot = Slot.__new__(Slot)
-        slot.size, slot.pool, slot.spares = size, self, self.latest_spares
-        slab: Slab | None = self.carving.get(size)
-        if slab is None or slab.carved + size > slab.region.size:
-            slab = self._grow(max(size, self.slab_size), gpu) or self._idle_slab(size)
+        slot.size, slot.pool = shelf.size, self
+        slab: Slab | None = shelf.carving
+        if slab is None or slab.carved + shelf.size > slab.region.size:
+            slab = self._grow(max(shelf.size, self.slab_size), gpu) or self._idle_slab(shelf.size)
             if slab is None:
                 return None
-            slab.slot_size, slab.carved = size, 0
-            self.carving[size] = slab
+            slab.shelf, slab.carved, shelf.carving = shelf, 0, slab
         slot.address, slot.region, slot.slab = slab.region.address + slab.carved, slab.region, slab
-        slab.carved += size
+        slab.carved += shelf.size
         return slot
 
     def _grow(self, size: int, gpu: Gpu | None) -> Slab | None:
@@ -115,21 +148,9 @@ class Pool:
         slab: Slab
         for slab in self.slabs:
             if not slab.used and slab.region.size >= size:
-                self._withdraw(slab)
+                slab.shelf.withdraw(slab)
                 return slab
         return None
-
-    def _withdraw(self, slab: Slab) -> None:
-        slot: Slot
-        spares: list[Slot] = self.spares[slab.slot_size]
-        kept = 0
-        for slot in spares:
-            if slot.slab is not slab:
-                spares[kept] = slot
-                kept += 1
-        del spares[kept:]
-        if self.carving.get(slab.slot_size) is slab:
-            del self.carving[slab.slot_size]
 
     def region_of(self, address: int) -> Region | None:
         slab: Slab
@@ -140,7 +161,7 @@ class Pool:
 
     def drop(self, slab: Slab) -> None:
         """Gives an idle slab's memory back."""
-        self._withdraw(slab)
+        slab.shelf.withdraw(slab)
         self.slabs.remove(slab)
         self.reserved -= slab.region.size
         slab.region.close()

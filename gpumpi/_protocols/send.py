@@ -86,9 +86,10 @@ class Ticket:
     """The memory of a token."""
 
     token: Token
+    next_spare: Ticket | None
 
 
-_spare_tickets: list[Ticket] = []
+_spare_tickets: Ticket = Ticket()  # the head of a chain
 
 
 class Send(Posted):
@@ -113,7 +114,8 @@ class Send(Posted):
         self.outlet.enter(self)
 
     def use_token(self, transfer: int, size: int, wants_accept: bool) -> Ticket:
-        ticket: Ticket = _spare_tickets.pop() if _spare_tickets else Ticket()
+        ticket: Ticket = Ticket() if _spare_tickets.next_spare is None else _spare_tickets.next_spare
+        _spare_tickets.next_spare, ticket.next_spare = ticket.next_spare, None
         ticket.token.key[0], ticket.token.key[1], ticket.token.sender = _job.key_low, _job.key_high, _job.rank
         ticket.token.transfer, ticket.token.size, ticket.token.wants_accept = transfer, size, wants_accept
         ticket.token.failed = ticket.token.first.length = 0
@@ -123,7 +125,7 @@ class Send(Posted):
 
     def return_ticket(self) -> None:
         if self.ticket is not None:
-            _spare_tickets.append(self.ticket)
+            self.ticket.next_spare, _spare_tickets.next_spare = _spare_tickets.next_spare, self.ticket
             self.ticket = None
 
     def use_failure_notice(self) -> None:

@@ -23,6 +23,7 @@ _ENGINE_OVER_PCIE: int = 64 << 10  # the average piece
 _ENGINE_ON_DEVICE: int = 16 << 20
 _WIDE_ROW: int = 256
 _TWO_ROWS_BELOW: int = 32 << 10
+_TWO_ROWS_QUICKER_FROM: int = 8 << 10  # even where no context switch is at stake
 # On a contested GPU the kernel may cost a context switch, which is worth this many copies or rows.
 _CONTESTED_GATHERS: int = 128
 _CONTESTED_SCATTERS: int = 16
@@ -152,7 +153,8 @@ class Lane:
     def _issue(self, batch: Batch, counter: int) -> bool:
         """Returns whether the work itself sets the batch's flag."""
         if not self.pieces.pieces.scattered and self._suits_engines():
-            avoid_cores = self.gpu.contested and not self.gather and self.bytes_over_pcie > 0
+            long_rows = self.pieces.pieces.bytes >= self.pieces.pieces.count * _TWO_ROWS_QUICKER_FROM
+            avoid_cores = (self.gpu.contested or long_rows) and not self.gather and self.bytes_over_pcie > 0
             small = self.pieces.pieces.bytes < self.pieces.pieces.count * _ENGINE_OVER_PCIE
             self.gpu.copy(self.pieces, batch.stream, _TWO_ROWS_BELOW if avoid_cores and small else 0)
             _counters.engine_copies += self.pieces.pieces.count

@@ -24,11 +24,13 @@ _counters: Counters = counters
 # Unmatched sends may fill buffers only up to a budget of their own, so they never starve matched ones.
 # Each budget is an eighth of the limit: slots are rounded up, and a pool has half of it.
 _BUDGET: int = max(settings.pinned_limit // 8, 1)
-_LARGEST_UNMATCHED: int = 2 * MIB
+_LARGEST_UNMATCHED: int = 4 * MIB
 # These also bound the number of chunks in flight, and so of tags.
 _LEAST_CHARGE: int = max(_BUDGET // 1024, 1)
 _CHUNKS_IN_FLIGHT: int = 16
 _COPIES_IN_FLIGHT: int = 3
+# More transfers than this keep the pipeline full as one long message would.
+_CROWD: int = 4
 
 
 class Senders:
@@ -83,6 +85,8 @@ class OutgoingChunk(Chunk):
         send.stream_ready = True
         send.fail(failure)
         self.announce()
+        if send.offered < self.buffer.nbytes:  # the receiver need not wait while the next copy is issued
+            _courier.flush()
         if self.host_copy is not None and not self.on_device and not self.is_in_host_copy():
             c_pieces.move_stretch(self.address, self.host_copy.address + self.offset, self.length, True)
         send.pump()
@@ -207,11 +211,13 @@ class Outgoing(Send):
         """Starts one chunk, by the best protocol that has memory for it. The last one always has."""
         step: Step
         chunk: OutgoingChunk | None = None
+        most: int
         level: int = self.level
         while chunk is None:
             step = self.ranking[level]
             if level == self.level or self.can_use(step.protocol):
-                chunk = self._reserve(step.protocol, offset, self._chunk_length(left, step.chunk_size))
+                most = step.crowded_chunk_size if _senders.transfers.count > _CROWD else step.chunk_size
+                chunk = self._reserve(step.protocol, offset, self._chunk_length(left, most))
                 if chunk is None:
                     _counters.fall_back(step.protocol.name, "no buffer was free")
             level += 1

@@ -105,7 +105,9 @@ class Step:
 
     protocol: Protocol
     chunk_size: int
+    crowded_chunk_size: int  # among many other transfers
 
-    def __init__(self, protocol: Protocol, chunk_size: int) -> None:
+    def __init__(self, protocol: Protocol, chunk_size: int, crowded_chunk_size: int) -> None:
         self.protocol = protocol
         self.chunk_size = protocol.largest_chunk if protocol.whole else min(chunk_size, protocol.largest_chunk)
+        self.crowded_chunk_size = max(self.chunk_size, min(crowded_chunk_size, protocol.largest_chunk))

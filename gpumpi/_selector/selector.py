@@ -27,16 +27,17 @@ class Row:
     up_to: int
     ranking: list[Step]  # empty for `eager`
 
-    def __init__(self, source: Range) -> None:
+    def __init__(self, source: Range, longest: Range) -> None:
         self.up_to = source.up_to
+        largest = dict(longest.ranking)
         self.ranking = [
-            Step(protocol, chunk_size)
+            Step(protocol, chunk_size, largest.get(name, 0))
             for name, chunk_size in source.ranking
             for protocol in PROTOCOLS
             if protocol.name == name and protocol.allowed
         ]
         if self.ranking and "staged" not in dict(source.ranking):
-            self.ranking.append(Step(PROTOCOLS[0], LARGEST_CHUNK))
+            self.ranking.append(Step(PROTOCOLS[0], LARGEST_CHUNK, 0))
 
 
 class Selector:
@@ -60,7 +61,7 @@ class Selector:
         self.chosen, self.first = chosen, first
         self.table = build_table(self.profile, chosen, first)
         for route, ranges in self.table.items():
-            setattr(self, route, [Row(each) for each in ranges])
+            setattr(self, route, [Row(each, ranges[-1]) for each in ranges])
 
     def check_hardware(self, gpu_name: str) -> None:
         here = hardware_of(gpu_name)

@@ -60,7 +60,7 @@ class Mirror:
     def __init__(self, spec: Any, form: Form, blocks: int, writable: bool, reduces: bool, stream: object) -> None:
         spec = spec if isinstance(spec, list | tuple) else (spec, None)
         array, counts, displacements, datatype = self.split(spec, form)
-        absolute = array is None or array is MPI.BOTTOM
+        self.absolute = absolute = array is None or array is MPI.BOTTOM
         if absolute:
             self.whole = specs.describe([None, MPI.BYTE], writable, stream)
         else:
@@ -93,6 +93,8 @@ class Mirror:
         if self.form == "w":
             if counts is None and displacements is None:
                 counts, displacements = [1] * number, [0] * number
+            if counts is None or displacements is None:
+                raise ValueError("message: expecting both counts and displacements, or neither")
             plans = [type_plans.get(each) if count else None for each, count in zip(self.datatype, counts, strict=True)]
             triples = zip(integers(displacements, number), integers(counts, number), plans, strict=True)
             return [(offset, count, plan) for offset, count, plan in triples if plan is not None]
@@ -125,7 +127,9 @@ class Mirror:
 
     @property
     def is_dense(self) -> bool:
-        return all(part.contiguous and not part.managed for *_, part in self.parts) and self.whole.contiguous
+        """Not with addresses in the datatype: a CUDA-aware library looks at the base alone to tell device from host."""
+        plain_parts = all(part.contiguous and not part.managed for *_, part in self.parts)
+        return plain_parts and self.whole.contiguous and not self.absolute
 
     def await_stream(self) -> None:
         for part in {part.gpu: part for *_, part in self.parts}.values():

@@ -19,6 +19,8 @@ class Aware(Staged):
 
     def _takes_pointer(self, chunk: Chunk) -> bool:
         buffer: Buffer = chunk.buffer
+        if chunk.peer.rank == _job.rank:  # Open MPI's ob1 would give the device pointer to memcpy
+            return False
         if buffer.gpu is not None:
             buffer.gpu.context.adopt_thread()
         return buffer.contiguous and not buffer.managed and chunk.host_copy is None

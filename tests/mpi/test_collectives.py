@@ -189,7 +189,11 @@ def test_datatypes_with_device_addresses(comm, bottom):
     sources = [device(pattern(N, 2 * comm.rank + peer)) for peer in range(2)]
     targets = [blank(N), blank(N)]
     types = [MPI.BYTE.Create_hindexed([N], [array.data.ptr]).Commit() for array in sources + targets]
+    counts = Counts()
     comm.Alltoallw([bottom, [1, 1], [0, 0], types[:2]], [bottom, [1, 1], [0, 0], types[2:]])
+    assert counts["collectives", "staged"] == 1
+    with pytest.raises(ValueError, match="counts and displacements"):
+        comm.Alltoallw([bottom, None, [0, 0], types[:2]], [bottom, [1, 1], [0, 0], types[2:]])
     for peer, target in enumerate(targets):
         assert_holds(target, pattern(N, 2 * peer + comm.rank))
     comm.Bcast([MPI.BOTTOM, 1, types[0]], 1)

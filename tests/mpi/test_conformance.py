@@ -202,14 +202,14 @@ def test_isendrecv_and_replace(comm, protocol, size):
     assert_holds(array, pattern(size, peer))
 
 
-@pytest.mark.parametrize("receiver", ["device", "host"])
-def test_send_to_self(comm, protocol, receiver):
+@pytest.mark.parametrize(("step", "receiver"), [(1, "device"), (-1, "device"), (1, "host")])
+def test_send_to_self(comm, protocol, step, receiver):
     for size in [8, LARGE, LARGE]:
         values, target, counts = pattern(size), blank(size, receiver), Counts()
-        request = comm.Isend(device(values), comm.rank)
+        request = comm.Isend(device(values)[::step], comm.rank)
         comm.Recv(target, comm.rank)
         request.Wait()
-        assert_holds(target, values)
+        assert_holds(target, values[::step])
         assert counts.total("sent") == 1
 
 

@@ -12,6 +12,7 @@ import pytest
 from gpumpi import MPI
 from tests.mpi.support import (
     BLANK,
+    EMULATED,
     LARGE,
     TOKEN,
     Gate,
@@ -85,6 +86,8 @@ def test_receive_writes_after_work_queued_before_it(comm, protocol, warm, how):
 
 @pytest.mark.parametrize("how", ["default", "current"])
 def test_operations_do_not_wait_for_work_queued_later(comm, protocol, warm, how):
+    if (protocol, how) == ("aware", "default") and not EMULATED:
+        pytest.skip("a library may copy on streams that wait for the default one, as Open MPI's ob1 does")
     stream, context, _ = chosen_stream(how)
     post = comm.Irecv if comm.rank else comm.Isend
     for size in [64, LARGE]:

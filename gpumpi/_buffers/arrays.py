@@ -89,6 +89,9 @@ class Layout:
     buffer: Buffer
     ordinal: int
 
+    def __init__(self) -> None:
+        self.buffer = Buffer()
+
 
 class CuPy(Library):
     current_stream: Any
@@ -98,32 +101,37 @@ class CuPy(Library):
         self.current_stream, self.has_kernels = sys.modules["cupy"].cuda.get_current_stream, True
         self.layouts = [None] * _LAYOUTS
 
-    def _layout(self, array: Any) -> Layout:
+    def _read(self, buffer: Buffer, array: Any) -> int:
+        """Returns the ordinal of the array's GPU."""
         index: int = c_views.identity(array) // 16 % _LAYOUTS
         layout: Layout | None = self.layouts[index]
-        if layout is not None and layout.array() is array:
-            return layout
-        layout = Layout.__new__(Layout)
-        layout.array, layout.buffer, data = _weak(array), Buffer.__new__(Buffer), array.data
-        layout.ordinal = data.device_id
+        occupant = None if layout is None else layout.array()
+        if layout is not None and occupant is array:
+            buffer.set_like(layout.buffer, 0)
+            return layout.ordinal
+        data = array.data
+        ordinal: int = data.device_id
         if array._c_contiguous:
-            layout.buffer.set_contiguous(data.ptr, array.nbytes)
+            buffer.set_contiguous(data.ptr, array.nbytes)
         else:
-            layout.buffer.set_view(data.ptr, array.shape, array.strides, array.itemsize)
+            buffer.set_view(data.ptr, array.shape, array.strides, array.itemsize)
             # Setting `shape` changes the order of the bytes only by making or unmaking Fortran order.
-            if layout.buffer.contiguous or layout.buffer.is_transposed():
-                return layout
-        if layout.buffer.runs is None:  # a run table is too large to keep after its array has gone
-            self.layouts[index] = layout
-        return layout
+            if buffer.contiguous or buffer.is_transposed():
+                return ordinal
+        # Live arrays that share a place would evict each other for ever, and a run table is too large to keep.
+        if occupant is None and buffer.runs is None:
+            if layout is None:
+                layout = self.layouts[index] = Layout()
+            layout.array, layout.ordinal = _weak(array), ordinal
+            layout.buffer.set_like(buffer, 0)
+        return ordinal
 
     def read(self, buffer: Buffer, array: Any, typed: bool) -> None:
-        buffer.set_like(self._layout(array).buffer, 0)
+        self._read(buffer, array)
 
     def read_member(self, buffer: Buffer, array: Any) -> None:
-        layout: Layout = self._layout(array)
-        buffer.set_like(layout.buffer, 0)
-        if buffer.nbytes and (buffer.gpu is None or layout.ordinal != buffer.gpu.ordinal):
+        ordinal: int = self._read(buffer, array)
+        if buffer.nbytes and (buffer.gpu is None or ordinal != buffer.gpu.ordinal):
             self.locate(buffer, array)
 
     def read_element(self, buffer: Buffer, array: Any) -> None:

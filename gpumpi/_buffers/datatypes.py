@@ -1,6 +1,8 @@
 # cython: language_level=3
 """A datatype's layout, decoded once and kept until the datatype is freed."""
 
+from typing import Any
+
 from mpi4py import MPI
 
 from gpumpi._buffers.buffer import Buffer
@@ -9,6 +11,7 @@ from gpumpi._library.calls import Mpi, mpi
 
 MAX_AXES = 4
 _mpi: Mpi = mpi
+_Datatype: type = MPI.Datatype
 
 
 class TypePlan:
@@ -60,10 +63,9 @@ class TypePlans:
 
     def get(self, datatype: object) -> TypePlan:
         """For a datatype or a type code."""
-        if not isinstance(datatype, MPI.Datatype):
-            datatype = self.from_code(datatype)
-        plan: TypePlan | None = self.by_handle.get(_mpi.handle(datatype))
-        return self._decode(datatype) if plan is None else plan
+        known: Any = datatype if isinstance(datatype, _Datatype) else self.from_code(datatype)
+        plan: TypePlan | None = self.by_handle.get(_mpi.handle(known))
+        return self._decode(known) if plan is None else plan
 
     def from_code(self, code: object) -> MPI.Datatype:
         try:

@@ -16,8 +16,11 @@ from gpumpi._device.gpu import Gpus, Place, gpus
 _libraries: Libraries = libraries
 _plans: TypePlans = type_plans
 _gpus: Gpus = gpus
+_MOST_BYTES: int = 1 << 60
+_index: Any = operator.index
 _BOTTOM: object = MPI.BOTTOM
 _IN_PLACE: object = MPI.IN_PLACE
+_Datatype: type = MPI.Datatype
 _DATATYPES: tuple[type, ...] = (MPI.Datatype, str)
 
 
@@ -25,6 +28,10 @@ class Specs:
     def describe(self, spec: Any, writable: bool, stream: object) -> Buffer:
         if not isinstance(spec, (list, tuple)):
             return self.describe_array(spec, False, writable, stream)
+        if len(spec) == 3 and type(spec[1]) is int:  # the commonest form, without building tuples
+            return self.describe_items(spec[0], spec[1], None, spec[2], writable, stream)
+        if len(spec) == 2 and isinstance(spec[1], _Datatype):
+            return self.describe_items(spec[0], None, None, spec[1], writable, stream)
         array, count, displacement, datatype = self.split(spec, (tuple, list))
         return self.describe_items(array, count, displacement, datatype, writable, stream)
 
@@ -95,8 +102,8 @@ class Specs:
         if plan is None:
             self.read_element(buffer)
         extent: int = buffer.itemsize if plan is None else plan.extent
-        skip: int = 0 if displacement is None else self._skip(operator.index(displacement), extent, buffer.nbytes)
-        items: int = self._infer_count(buffer.nbytes - skip, extent) if count is None else operator.index(count)
+        skip: int = 0 if displacement is None else self._skip(_index(displacement), extent, buffer.nbytes)
+        items: int = self._infer_count(buffer.nbytes - skip, extent) if count is None else _index(count)
         if items > 0 and array is None:
             raise ValueError(f"message: buffer is None but count is {items}")
         self._take(buffer, skip, items, extent, plan, absolute)
@@ -105,7 +112,10 @@ class Specs:
     def _take(self, buffer: Buffer, skip: int, items: int, extent: int, plan: TypePlan | None, absolute: bool) -> None:
         if items < 0:
             raise ValueError(f"message: negative count {items}")
-        if items > (1 << 60) // max(1, abs(extent), 0 if plan is None else plan.size):
+        span: int = max(extent, -extent, 1)
+        if plan is not None:
+            span = max(span, plan.size)
+        if items > _MOST_BYTES // span:
             raise ValueError(f"message: count {items} is past the end of any buffer")
         if plan is None or plan.dense:
             self._take_dense(buffer, skip, items * extent)

@@ -6,6 +6,7 @@ import cupy
 import numpy as np
 import pytest
 
+import gpumpi
 from gpumpi import MPI
 from tests.mpi.support import (
     BLANK,
@@ -225,6 +226,16 @@ def test_array_that_takes_the_place_of_a_dead_one_is_read_anew(comm):
         if comm.rank:
             assert_holds(received, values[start :: start % 3 + 1])
     assert len(identities) < 50
+
+
+def test_more_live_arrays_than_are_remembered(comm):
+    values = pattern(9000)
+    whole, received = device(values), blank(9000)
+    members = [whole[index : index + 1] for index in range(9000)]
+    for step in (1, -1):
+        transfer(comm, gpumpi.Segments(members[::step]), received)
+        if comm.rank:
+            assert_holds(received, values[::step])
 
 
 def test_setting_the_shape_makes_and_unmakes_fortran_order(comm):

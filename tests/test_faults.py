@@ -104,6 +104,7 @@ def test_python_without_memfd_create_still_shares_segments(run):
     assert [protocols_in(stats) for stats in json.loads(job.stdout)] == [{"shared"}] * 2
 
 
+@emulated
 def test_gpu_chosen_after_import(run):
     source = """
         import emulated_driver

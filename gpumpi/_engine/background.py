@@ -17,7 +17,7 @@ from gpumpi._protocols.outgoing import Outgoing, senders
 from gpumpi._settings import settings
 
 # In nanoseconds. It polls hard while things move, and ever more seldom while they do not.
-SHORTEST_PAUSE, LONGEST_PAUSE = 10_000, 10_000_000
+SHORTEST_PAUSE, LONGEST_PAUSE = 10_000, 40_000_000
 CHORES_EVERY = 250_000_000
 
 
@@ -60,10 +60,14 @@ class Background(threading.Thread):
                 chores_at = time.monotonic_ns() + CHORES_EVERY
 
     def close_mappings(self, take: Callable[[], list[Region]]) -> None:
-        """Outside the engine's lock, since closing one may wait for the device."""
+        """Closing one may wait for the device, and hold up other threads' CUDA calls meanwhile.
+
+        So it happens outside the engine's lock, and is left to a later sweep while an operation waits for a stream.
+        """
         progress.lock()
         try:
-            regions = take()
+            mappings.has_dead = False
+            regions = [] if any(copier.fences.queues for copier in copiers.all) else take()
         finally:
             progress.unlock()
         for region in regions:

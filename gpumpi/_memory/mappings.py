@@ -118,7 +118,6 @@ class Mappings:
         return [mapping for mapping in self.by_key.values() if not mapping.users]
 
     def take_dead(self) -> list[Region]:
-        self.has_dead = False
         return self._forget([mapping for mapping in self._unused() if mapping.dead])
 
     def take_idle(self) -> list[Region]:

@@ -109,6 +109,24 @@ def test_freed_device_memory_comes_back(comm, p2p):
     until(lambda: cupy.cuda.runtime.memGetInfo()[0] >= free - 128 * MIB)
 
 
+def test_no_mapping_is_closed_while_a_receive_waits_for_its_stream(comm, p2p):
+    def open_mappings():
+        return gpumpi.stats()["mappings"]["open"]
+
+    warm_up(comm)
+    source, target = device(pattern(LARGE)), blank(LARGE)
+    for _ in range(2):
+        transfer(comm, source, target)
+    if comm.rank == 0:
+        comm.Send(source[:SMALL], 1)
+        return
+    with Gate():
+        request, mapped = comm.Irecv(target, 0), open_mappings()
+        assert_stays_false(lambda: open_mappings() < mapped, seconds=1.2)
+    request.Wait()
+    until(lambda: open_mappings() < mapped)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif("expandable" not in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", ""), reason="needs a job of its own")
 def test_expandable_segments_of_pytorch_stay_on_p2p(comm, p2p):

@@ -37,7 +37,7 @@ class Staging(Group):
         self.mirrors = [(use, mirror) for use, mirror in mirrors if mirror.needs_staging]
         # An array of which the call names nothing is not touched, but mpi4py might not read its export.
         for use, mirror in mirrors:
-            if mirror.whole.gpu is not None and not mirror.parts:
+            if not mirror.parts and (mirror.whole.gpu is not None or not (mirror.whole.nbytes or mirror.absolute)):
                 arguments[use.name] = mirror.spec()
         mpi.clear_status(self.status())
 

@@ -188,7 +188,9 @@ class Specs:
             buffer: Buffer = self.describe_array(array, True, False, None)
         except Exception:  # it may be an argument that this rank's part in a collective ignores
             return False
-        return buffer.gpu is None and buffer.contiguous
+        # An empty array lies nowhere, but may still be of a kind that mpi4py cannot read.
+        readable = buffer.nbytes > 0 or buffer.library is _libraries.buffer_protocol
+        return buffer.gpu is None and buffer.contiguous and readable
 
     def describe_part(self, whole: Buffer, skip: int, items: int, plan: TypePlan, absolute: bool) -> Buffer:
         """`items` of a datatype, `skip` bytes into an array that has been described."""

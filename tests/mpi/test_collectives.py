@@ -6,6 +6,7 @@ import mpi4py.MPI
 import numpy as np
 import pytest
 
+import gpumpi
 from gpumpi import MPI
 from tests.mpi.support import (
     LARGE,
@@ -200,6 +201,17 @@ def test_datatypes_with_device_addresses(comm, bottom):
     assert_holds(sources[0], pattern(N, 2))
     for datatype in types:
         datatype.Free()
+
+
+@pytest.mark.parametrize("members", [0, 2])
+def test_empty_segments(comm, members):
+    """They lie on no GPU, and yet mpi4py cannot read them."""
+    empty, target = gpumpi.Segments([blank(N)[:0]] * members), blank(N)
+    comm.Bcast(empty, 0)
+    comm.Iallgather(empty, empty).Wait()
+    comm.Alltoallv(empty, [empty, MPI.BYTE])
+    comm.Allgatherv(device(pattern(N)) if comm.rank else empty, [target, [0, N]])
+    assert_holds(target, pattern(N))
 
 
 def test_nonblocking_collective_among_other_requests(world):

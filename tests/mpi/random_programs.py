@@ -5,7 +5,7 @@ synchronous. Each rank has tags of its own, so `ANY_SOURCE` with a tag still has
 """
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mpi4py.MPI import ANY_SOURCE, ANY_TAG
 
@@ -171,7 +171,10 @@ class Writer:
     def broadcast(self):
         size, root, number = self.size(), self.dice.randrange(self.ranks), next(self.numbers)
         for rank in range(self.ranks):
-            self.add(rank, "broadcast", memory=self.memory(size), root=root, number=number)
+            memory = self.memory(size)
+            if not size and memory.layout == "datatype":  # MPICH hangs if that meets a count of 0
+                memory = replace(memory, layout="contiguous")
+            self.add(rank, "broadcast", memory=memory, root=root, number=number)
 
     def finish(self):
         """What is left is received with both wildcards, into buffers that are all alike."""

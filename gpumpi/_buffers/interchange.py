@@ -94,7 +94,10 @@ def read_dlpack(array: Any) -> Export:
         raise BufferError("dlpack: elements of less than a byte are not supported")
     itemsize = tensor.bits * tensor.lanes // 8
     strides = tuple(each * itemsize for each in tensor.strides[: tensor.ndim]) if tensor.strides else None
-    typecode = f"{DLPACK_KINDS.get(tensor.kind, 'V') if tensor.lanes == 1 else 'V'}{itemsize}"
+    kind = DLPACK_KINDS.get(tensor.kind, "V")
+    if tensor.lanes != 1:  # as in mpi4py, a pair of floats is a complex number
+        kind = "c" if kind == "f" and tensor.lanes == 2 and tensor.bits >= 32 else "V"
+    typecode = f"{kind}{itemsize}"
     address, shape = tensor.data + tensor.byte_offset, tuple(tensor.shape[: tensor.ndim])
     return Export(address, shape, strides, itemsize, typecode, readonly, max(stream or 0, 0), capsule)
 

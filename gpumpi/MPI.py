@@ -43,6 +43,7 @@ def Init_thread(required: int = _plain.THREAD_MULTIPLE) -> int:
 
 
 def Finalize() -> None:
+    # MPI requires that other threads have left it by then, so this cannot wait for our callback on COMM_SELF.
     _runtime.stop()
     _plain.Finalize()
 

@@ -4,7 +4,7 @@ import atexit
 import dataclasses
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -25,6 +25,20 @@ from gpumpi._protocols.courier import courier
 from gpumpi._protocols.job import WIRE_VERSION, job
 from gpumpi._selector.selector import selector
 from gpumpi._settings import SettingError, settings
+
+
+class AfterExitHandlers:
+    """Calls a function after every `atexit` handler, since those that were registered earlier may communicate too.
+
+    `atexit` has no priorities, but it lets go of its handlers only when all of them have run.
+    """
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self.function = function
+        atexit.register(lambda kept: None, self)
+
+    def __del__(self) -> None:
+        self.function()
 
 
 class Runtime:
@@ -57,7 +71,7 @@ class Runtime:
             self.thread.start()
         # MPI calls the first at an explicit Finalize. At an implicit one Python is already gone.
         MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: self.stop()), None)
-        atexit.register(self.stop)
+        AfterExitHandlers(self.stop)
         self.watch_for_abort()
 
     def agree(self) -> None:
@@ -104,9 +118,16 @@ class Runtime:
         try:
             if not self.aborting:
                 self.drain()
+                self.continue_eagerly()
         finally:
             job.started = False
             progress.leave()
+
+    def continue_eagerly(self) -> None:
+        """`Finalize` goes on to call the delete callbacks of `COMM_SELF`, in which a program may still communicate."""
+        job.threaded = False
+        for channel in channels.by_handle.values():
+            channel.outlets, channel.latest = {}, None
 
     def wait_for(self, request: MPI.Request) -> None:
         while not request.Test():

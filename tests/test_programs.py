@@ -36,6 +36,50 @@ def test_the_end_drains_a_freed_send(launch, ending):
     assert (job.stdout, job.stderr) == ("True\n", "")
 
 
+@pytest.mark.parametrize("module", ["gpumpi", "mpi4py"])
+def test_callback_of_finalize_may_communicate(launch, module):
+    source = f"""
+        import mpi4py.MPI
+        keyval = mpi4py.MPI.Comm.Create_keyval(delete_fn=lambda *_: exchange())
+        mpi4py.MPI.COMM_SELF.Set_attr(keyval, None)
+        from gpumpi import MPI
+        import cupy, numpy, gpumpi
+
+        def exchange():
+            comm, before = MPI.COMM_WORLD, gpumpi.stats()["sent"]["eager"]["messages"]
+            values = numpy.arange(100_000)
+            source, target = cupy.asarray(values + comm.rank), cupy.empty(values.shape, values.dtype)
+            MPI.Request.Waitall([comm.Irecv(target, 1 - comm.rank), comm.Isend(source, 1 - comm.rank)])
+            comm.Bcast(source)
+            right = (target.get() == values + 1 - comm.rank).all() and (source.get() == values).all()
+            if comm.rank == 1:
+                print(right, gpumpi.stats()["sent"]["eager"]["messages"] - before)
+
+        exchange()
+        {module}.MPI.Finalize()
+    """
+    job = launch.script(source)
+    assert (job.stdout, job.stderr) == ("True 0\nTrue 1\n", "")
+
+
+def test_exit_handler_from_before_the_import_may_communicate(launch):
+    source = """
+        import atexit, cupy, numpy
+        last_words = []
+        atexit.register(lambda: [call() for call in last_words])
+        from gpumpi import MPI
+        values = numpy.arange(100_000)
+        if MPI.COMM_WORLD.rank == 0:
+            last_words.append(lambda: MPI.COMM_WORLD.Send(cupy.asarray(values), 1))
+        else:
+            target = cupy.empty(values.shape, values.dtype)
+            MPI.COMM_WORLD.Recv(target, 0)
+            print((target.get() == values).all())
+    """
+    job = launch.script(source)
+    assert (job.stdout, job.stderr) == ("True\n", "")
+
+
 @pytest.mark.emulated
 def test_host_messages_create_no_context(launch):
     source = """

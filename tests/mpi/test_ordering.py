@@ -208,6 +208,25 @@ def test_synchronous_send_waits_for_the_receiver(comm, protocol, size):
     assert_holds(array, pattern(size))
 
 
+@pytest.mark.parametrize("probe", ["Probe", "Mprobe"])
+def test_probe_does_not_complete_a_synchronous_send(comm, protocol, probe):
+    array, status = blank(LARGE) if comm.rank else device(pattern(LARGE)), MPI.Status()
+    with one_way(comm, protocol):
+        if comm.rank == 0:
+            request = comm.Issend(array, 1)
+            comm.Barrier()
+            assert_stays_false(request.Test)
+            comm.Barrier()
+            request.Wait()
+        else:
+            found = getattr(comm, probe)(0, 0, status)
+            comm.Barrier()
+            comm.Barrier()
+            found.Recv(array) if probe == "Mprobe" else comm.Recv(array, 0)
+            assert status.count == LARGE
+    assert_holds(array, pattern(LARGE))
+
+
 @pytest.mark.parametrize("mode", ["Bsend", "Ibsend", "Bsend_init"])
 def test_buffered_send_does_not_wait_for_the_receiver(comm, mode):
     array = blank(LARGE) if comm.rank else device(pattern(LARGE))

@@ -61,28 +61,26 @@ class Plan(Persistent):
         operation.done = True
         return operation
 
-    def _shares_stream(self, other: Plan) -> bool:
-        """Whether both follow one library's current stream on one GPU."""
-        mine: Buffer | None = self.buffer
-        theirs: Buffer | None = other.buffer
-        if mine is None or theirs is None or self.stream is not None or other.stream is not None:
-            return False
-        has_own = mine.export is not None or mine.parts is not None
-        return not has_own and mine.gpu is not None and mine.gpu is theirs.gpu and mine.library is theirs.library
+    def _renew_stream(self, buffer: Buffer, previous: Plan | None) -> None:
+        """Plans in a row that follow one library's current stream on one GPU ask for it only once."""
+        has_own: bool = buffer.export is not None or buffer.parts is not None
+        follows_current: bool = self.stream is None and not has_own and buffer.gpu is not None
+        asked: Buffer | None = previous.buffer if previous is not None and previous.stream is None else None
+        if follows_current and asked is not None and asked.gpu is buffer.gpu and asked.library is buffer.library:
+            buffer.stream = asked.stream
+            return
+        try:
+            _specs.renew_stream(buffer, self.stream is not None, True)
+        except DeviceError as error:
+            self.buffer = unreadable(error)
+        if has_own:  # asking may itself have queued a wait
+            _moment.advance()
 
     def start(self, previous: Persistent | None) -> None:
         if self.channel is None or self.channel.freed:
             raise MPI.Exception(MPI.ERR_COMM)
         buffer: Buffer | None = self.buffer
-        before: Plan | None = cython.cast(Plan, previous)
-        if buffer is not None and before is not None and self._shares_stream(before):
-            buffer.stream = before.buffer.stream  # type: ignore[union-attr]
-        elif buffer is not None:
-            try:
-                _specs.renew_stream(buffer, self.stream is not None, True)
-            except DeviceError as error:
-                self.buffer = unreadable(error)
-            if buffer.export is not None or buffer.parts is not None:  # asking may itself have queued a wait
-                _moment.advance()
+        if buffer is not None:
+            self._renew_stream(buffer, cython.cast(Plan, previous))
         self.active = self.post(False)
         self.buffer = buffer

@@ -126,6 +126,12 @@ class Mirror:
         return self.on_gpu or not self.whole.contiguous
 
     @property
+    def needs_placeholder(self) -> bool:
+        """An array of which the call names nothing is not touched, but mpi4py might not read its export."""
+        empty_array = not self.absolute and self.whole.nbytes == 0
+        return not self.parts and (self.whole.gpu is not None or empty_array)
+
+    @property
     def is_dense(self) -> bool:
         """Not with addresses in the datatype: a CUDA-aware library looks at the base alone to tell device from host."""
         plain_parts = all(part.contiguous and not part.managed for *_, part in self.parts)

@@ -35,9 +35,8 @@ class Staging(Group):
             (use, Mirror(arguments[use.name], use.form, use.blocks, use.writes, reduces, stream)) for use in uses
         ]
         self.mirrors = [(use, mirror) for use, mirror in mirrors if mirror.needs_staging]
-        # An array of which the call names nothing is not touched, but mpi4py might not read its export.
         for use, mirror in mirrors:
-            if not mirror.parts and (mirror.whole.gpu is not None or not (mirror.whole.nbytes or mirror.absolute)):
+            if mirror.needs_placeholder:
                 arguments[use.name] = mirror.spec()
         mpi.clear_status(self.status())
 

@@ -28,6 +28,11 @@ class Comm(PointToPoint, Probes, Pickled, Predefined, MPI.Comm, metaclass=Replac
         if not communicators.put_off_free(self):
             super().Free()
 
+    def Set_info(self, info: MPI.Info) -> None:
+        super().Set_info(info)
+        if (communicator := communicators.find(self)) is not None:
+            communicator.any_tag = None
+
     def Disconnect(self) -> None:
         exchange.flush(self)
         super().Disconnect()

@@ -1,6 +1,5 @@
 """Probes, and `MPI.Message`."""
 
-from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 from mpi4py import MPI
@@ -8,23 +7,13 @@ from mpi4py.MPI import ANY_SOURCE, ANY_TAG
 
 from gpumpi._api.requests import Request
 from gpumpi._api.substitution import Mixin, Predefined, Replacing, adopt, adopt_results, constant_name
-from gpumpi._core.progress import progress
 from gpumpi._library.calls import mpi
-from gpumpi._p2p import probes
 from gpumpi._p2p.exchange import exchange
-from gpumpi._p2p.matching import Held, communicators
+from gpumpi._p2p.matching import Held
+from gpumpi._p2p.probes import probe
 
 Status = MPI.Status | None
 T = TypeVar("T")
-
-
-def attempt(probe: Callable[..., T], comm: Any, wait: bool, *arguments: Any) -> T:
-    communicator = communicators.get(comm)
-    with progress:
-        progress.poll()
-        while not (found := probe(communicator, *arguments)) and wait:
-            progress.step()
-        return found
 
 
 def unpickle(held: Held, status: Status) -> Any:
@@ -51,11 +40,12 @@ class Message(Predefined, MPI.Message, metaclass=Replacing):
     def _probe(cls, comm: MPI.Comm, source: int, tag: int, status: Status, wait: bool) -> Any:
         if source == MPI.PROC_NULL:
             return cls(MPI.Message.Probe(comm, source, tag, status))
-        held = attempt(probes.matched_probe, comm, wait, source, tag)
+        held = probe(comm, source, tag, status, wait, True)
         if held is None:
             return None
-        held.report(status)
-        message = cls(held.message or MPI.MESSAGE_NO_PROC)
+        message = cls(MPI.MESSAGE_NO_PROC)
+        if held.message:
+            mpi.set_handle(message, held.message)
         mpi.set_payload(message, held)
         return message
 
@@ -76,7 +66,7 @@ class Message(Predefined, MPI.Message, metaclass=Replacing):
         if not self or self == MPI.MESSAGE_NO_PROC:
             return None
         held = Held()
-        held.message = self
+        held.message = mpi.handle(self)
         return held
 
     def _consume(self, result: T) -> T:
@@ -126,10 +116,10 @@ class Probes(Mixin):
     __slots__ = ()
 
     def Probe(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status = None) -> Any:
-        return attempt(probes.probe, self, True, source, tag, status)
+        return probe(self, source, tag, status, True, False) is not None
 
     def Iprobe(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status = None) -> bool:
-        return attempt(probes.probe, self, False, source, tag, status)
+        return probe(self, source, tag, status, False, False) is not None
 
     def Mprobe(self: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status = None) -> Message:
         return Message.Probe(self, source, tag, status)

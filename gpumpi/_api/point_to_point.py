@@ -7,8 +7,6 @@ from mpi4py import MPI
 from mpi4py.MPI import ANY_SOURCE, ANY_TAG
 
 from gpumpi._api.substitution import Mixin
-from gpumpi._core.completion import completion
-from gpumpi._core.operation import Pair
 from gpumpi._library.calls import BUFFERED, STANDARD, SYNCHRONOUS
 from gpumpi._p2p.exchange import Exchange, exchange
 from gpumpi._p2p.plan import Plan
@@ -47,10 +45,12 @@ def _pair(
     stream: object,
     host_copy: object,
     replace: bool,
-) -> Pair:
+    blocking: bool,
+    status: object,
+) -> Any:
     send: Plan = _exchange.plan(comm, sendbuf, dest, sendtag, _STANDARD, stream, None)
     receive: Plan = _exchange.plan(comm, recvbuf, source, recvtag, _RECEIVE, stream, host_copy)
-    return _exchange.replacing(send, receive) if replace else _exchange.both(send, receive, Pair())
+    return _exchange.pair(send, receive, replace, blocking, status)
 
 
 class PointToPoint(Mixin):
@@ -99,9 +99,7 @@ class PointToPoint(Mixin):
         stream: Any = None,
         host_copy: Any = None,
     ) -> None:
-        _exchange.conclude(
-            _pair(self, sendbuf, dest, sendtag, recvbuf, source, recvtag, stream, host_copy, False), status
-        )
+        _pair(self, sendbuf, dest, sendtag, recvbuf, source, recvtag, stream, host_copy, False, True, status)
 
     def Isendrecv(
         self,
@@ -115,9 +113,7 @@ class PointToPoint(Mixin):
         stream: Any = None,
         host_copy: Any = None,
     ) -> Any:
-        return completion.request_for(
-            _pair(self, sendbuf, dest, sendtag, recvbuf, source, recvtag, stream, host_copy, False)
-        )
+        return _pair(self, sendbuf, dest, sendtag, recvbuf, source, recvtag, stream, host_copy, False, False, None)
 
     def Sendrecv_replace(
         self,
@@ -131,7 +127,7 @@ class PointToPoint(Mixin):
         stream: Any = None,
         host_copy: Any = None,
     ) -> None:
-        _exchange.conclude(_pair(self, buf, dest, sendtag, buf, source, recvtag, stream, host_copy, True), status)
+        _pair(self, buf, dest, sendtag, buf, source, recvtag, stream, host_copy, True, True, status)
 
     def Isendrecv_replace(
         self,
@@ -144,4 +140,4 @@ class PointToPoint(Mixin):
         stream: Any = None,
         host_copy: Any = None,
     ) -> Any:
-        return completion.request_for(_pair(self, buf, dest, sendtag, buf, source, recvtag, stream, host_copy, True))
+        return _pair(self, buf, dest, sendtag, buf, source, recvtag, stream, host_copy, True, False, None)

@@ -61,6 +61,8 @@ class Copier:
         self.outbound = Lane(gpu, True, [gpu.context.new_stream(), gpu.context.new_stream()], 0)
         self.inbound = Lane(gpu, False, [gpu.context.new_stream(), gpu.context.new_stream()], 2 + GRAPHS)
         self.borrowed = Lane(gpu, True, [], -1)
+        if not __import__("os").environ.get("X_PLAIN"):
+            self.borrowed.replays = self.outbound.replays
         self.standby = Standby(gpu, self.inbound)
 
     def gather(self, task: Copy, buffer: Buffer, offset: int, length: int) -> None:

@@ -1,7 +1,7 @@
 # cython: language_level=3
 """A kernel that is launched while a blocking receive waits, so that the launch is over when the data comes.
 
-It lives only within that call: it copies one stretch, or is dismissed, or gives up after a moment.
+It lives only within that call: it copies one range of the buffer, or is dismissed, or gives up after a moment.
 Its argument never changes, so it is launched as a graph, which takes less time than a kernel does.
 """
 
@@ -16,7 +16,7 @@ from gpumpi._buffers.buffer import Buffer
 from gpumpi._copying.faults import FaultWatch
 from gpumpi._copying.lane import Lane
 from gpumpi._device.cuda import DeviceError
-from gpumpi._device.gpu import Gpu
+from gpumpi._device.gpu import Gpu, PieceList
 
 _counters: Counters = counters
 
@@ -28,9 +28,10 @@ _LARGEST_OVER_PCIE: int = 256 << 10  # past that, a copy engine is quicker
 class Graph:
     up_to: int
     handle: int
+    takes_gaps: bool
 
-    def __init__(self, up_to: int, handle: int) -> None:
-        self.up_to, self.handle = up_to, handle
+    def __init__(self, up_to: int, handle: int, takes_gaps: bool) -> None:
+        self.up_to, self.handle, self.takes_gaps = up_to, handle, takes_gaps
 
 
 class Standby:
@@ -40,6 +41,8 @@ class Standby:
     stream: int
     mailbox: int
     graph: Graph | None  # for the receive that is expected
+    expected: Buffer | None  # that receive's
+    layout: PieceList
     running: bool
     watch: FaultWatch
     # The copy that it was given.
@@ -51,7 +54,8 @@ class Standby:
     over_pcie: bool
 
     def __init__(self, gpu: Gpu, lane: Lane) -> None:
-        self.gpu, self.lane, self.graphs, self.watch = gpu, lane, [], FaultWatch()
+        self.gpu, self.lane, self.graphs, self.watch, self.layout = gpu, lane, [], FaultWatch(), PieceList()
+        self.layout.reserve(1)
         if not settings.standby or gpu.missing_kernel is not None:
             return
         try:
@@ -60,7 +64,7 @@ class Standby:
                 blocks = min(width, gpu.hardware.multiprocessors)
                 argument = struct.pack("P", self.mailbox)
                 handle, _ = gpu.context.new_graph(gpu.kernels["stand_by"], blocks, c_mailbox.THREADS, argument)
-                self.graphs.append(Graph(up_to, handle))
+                self.graphs.append(Graph(up_to, handle, width <= c_mailbox.MOST_BLOCKS_WITH_LAYOUT))
         except DeviceError as error:
             _counters.fall_back("standby kernel", error)
 
@@ -69,11 +73,15 @@ class Standby:
         graph: Graph
         if self.running:
             self.poll()
-        if self.running or not buffer.contiguous or buffer.managed:
+        if self.running or buffer.parts is not None or buffer.managed:
             return False
         for graph in self.graphs:
-            if buffer.nbytes <= graph.up_to:
-                self.graph = graph
+            # On a contested GPU a 2-D copy may avoid the context switch.
+            if buffer.nbytes <= graph.up_to and (buffer.contiguous or (graph.takes_gaps and not self.gpu.contested)):
+                self.graph, self.expected = graph, buffer
+                self.layout.clear()
+                buffer.append_to(self.layout, 0, buffer.nbytes, 0, False)
+                c_mailbox.describe(self.mailbox, self.layout.first())
                 c_mailbox.clear(self.mailbox)
                 return True
         return False
@@ -89,19 +97,19 @@ class Standby:
             self.gpu.launch_graph(self.graph.handle, self.stream)
         except DeviceError as error:
             _counters.fall_back("standby kernel", error)
-            self.graphs, self.graph = [], None
+            self.graphs, self.graph, self.expected = [], None, None
             return False
         self.running, self.watch.asked_at = True, 0
         return True
 
     def dismiss(self) -> None:
         if self.graph is not None:
-            self.graph = None
+            self.graph = self.expected = None
             c_mailbox.dismiss(self.mailbox)
 
     def take(self, task: Task, buffer: Buffer, offset: int, length: int, flat: int, over_pcie: bool) -> bool:
         """Like `Lane.add`, while a receive is expected. If it declines, it expects nothing more."""
-        suits: bool = buffer.gpu is self.gpu and buffer.contiguous and not buffer.managed
+        suits: bool = buffer is self.expected
         if over_pcie:  # a copy engine would not have to wait for a free core, as a kernel that has not started may
             suits = suits and length <= _LARGEST_OVER_PCIE and c_mailbox.state(self.mailbox) == c_mailbox.WAITING
         if not suits:
@@ -112,7 +120,7 @@ class Standby:
         c_mailbox.order(self.mailbox, buffer.address + offset, flat, length)
         if not self.running and not self._launch():
             return False
-        self.graph, self.task, self.buffer = None, task, buffer
+        self.graph, self.expected, self.task, self.buffer = None, None, task, buffer
         self.offset, self.length, self.flat, self.over_pcie = offset, length, flat, over_pcie
         return True
 

@@ -209,7 +209,7 @@ class Pair(Group):
     receive: Operation
 
     def join(self, send: Operation, receive: Operation) -> None:
-        self.receive = receive
+        self.receive, self.copier = receive, receive.copier
         self.begin()
         self.adopt(receive)
         self.adopt(send)

@@ -17,4 +17,6 @@ static inline void clear_mailbox(i64 mailbox) {
     ((Mailbox *)mailbox)->state = 0;
 }
 
+static inline void post_layout(i64 mailbox, i64 piece) { ((Mailbox *)mailbox)->layout = *(const Piece *)piece; }
+
 static inline i64 standby_state(i64 mailbox) { return __atomic_load_n(&((Mailbox *)mailbox)->state, __ATOMIC_ACQUIRE); }

@@ -15,8 +15,10 @@ typedef int (*Post)(i64 address, int count, i64 datatype, int peer, int tag, i64
 /* Filled by calls.py, in this order. */
 static struct {
     Post isend[3], irecv;
+    int (*iprobe)(int peer, int tag, i64 comm, int *found, i64 status);
     int (*improbe)(int peer, int tag, i64 comm, int *found, i64 *message, i64 status);
     int (*imrecv)(i64 address, int count, i64 datatype, i64 *message, i64 *request);
+    int (*mrecv)(i64 address, int count, i64 datatype, i64 *message, i64 status);
     int (*test)(i64 *request, int *done, i64 status);
     int (*cancel)(i64 *request);
     int (*request_free)(i64 *request);
@@ -75,6 +77,14 @@ static inline int irecv(i64 address, int count, i64 datatype, int peer, int tag,
     WITHOUT_GIL(mpi.irecv(address, count, datatype, peer, tag, comm, request));
 }
 
+static inline int iprobe(int peer, int tag, i64 comm, int *found, i64 status) {
+    WITHOUT_GIL(mpi.iprobe(peer, tag, comm, found, status));
+}
+
+static inline int mrecv(i64 address, int count, i64 datatype, i64 message, i64 status) {
+    WITHOUT_GIL(mpi.mrecv(address, count, datatype, &message, status));
+}
+
 static inline int improbe(int peer, int tag, i64 comm, int *found, i64 *message, i64 status) {
     WITHOUT_GIL(mpi.improbe(peer, tag, comm, found, message, status));
 }
@@ -86,6 +96,16 @@ static inline int imrecv(i64 address, int count, i64 datatype, i64 message, i64 
 
 static inline int test(i64 *request, i64 status) { WITHOUT_GIL(test_once(request, status)); }
 static inline int cancel(i64 request) { WITHOUT_GIL(mpi.cancel(&request)); }
+
+static inline int test_until(i64 *request, i64 status, const volatile int *stop, i64 deadline) {
+    int code;
+    while ((code = test_once(request, status)) == PENDING && !*stop && nanoseconds() < deadline) {}
+    return code;
+}
+
+static inline int test_patiently(i64 *request, i64 status, i64 stop, i64 duration) {
+    WITHOUT_GIL(test_until(request, status, (int *)stop, nanoseconds() + duration));
+}
 
 /* These three are also called outside the engine's lock, so threads may have started since the last count. */
 

@@ -19,7 +19,7 @@ from gpumpi._base.task import Task
 
 STANDARD, SYNCHRONOUS, BUFFERED = range(3)
 FUNCTIONS = (
-    *("Isend", "Issend", "Ibsend", "Irecv", "Improbe", "Imrecv", "Test", "Cancel", "Request_free"),
+    *("Isend", "Issend", "Ibsend", "Irecv", "Iprobe", "Improbe", "Imrecv", "Mrecv", "Test", "Cancel", "Request_free"),
     *("Grequest_start", "Grequest_complete", "Get_elements_x", "Status_set_elements_x", "Test_cancelled"),
     *("Initialized", "Finalized"),
 )
@@ -104,6 +104,21 @@ class Mpi:
     def imrecv(self, task: Task, message: int) -> int:
         request = cython.address(task.request)
         return c_calls.imrecv(task.mpi_address, task.mpi_count, task.mpi_type, message, request) or c_calls.PENDING
+
+    def test_patiently(self, task: Task, stop: int, duration: int) -> int:
+        """Tests without the GIL for so many nanoseconds, or until the C `int` at the address `stop` is set."""
+        return c_calls.test_patiently(cython.address(task.request), address_of(task.envelope), stop, duration)
+
+    def mrecv(self, address: int, nbytes: int, message: int) -> None:
+        status = cython.declare(Envelope)
+        if code := c_calls.mrecv(address, nbytes, self.byte, message, address_of(status)):
+            raise MPI.Exception(code)
+
+    def iprobe(self, status: int, peer: int, tag: int, comm: int) -> bool:
+        found: bool = False
+        if code := c_calls.iprobe(peer, tag, comm, cython.address(found), status):
+            raise MPI.Exception(code)
+        return found
 
     def improbe(self, task: Task, peer: int, tag: int, comm: int) -> int:
         """The handle of the message that it matched, or 0."""

@@ -45,7 +45,14 @@ class Poller:
         task.watched = False
 
     def test(self, task: Task) -> bool:
-        code = _mpi.test(task)
+        return self._conclude(task, _mpi.test(task))
+
+    def attend(self, stop: int, duration: int) -> bool:
+        """Keeps the library working on the oldest request; see `Mpi.test_patiently`. Returns whether it completed."""
+        task: Task | None = self.first
+        return task is not None and self._conclude(task, _mpi.test_patiently(task, stop, duration))
+
+    def _conclude(self, task: Task, code: int) -> bool:
         if code < 0:
             return False
         self.remove(task)

@@ -33,6 +33,8 @@ _recall: Recall = recall
 _specs: Specs = specs
 _RECEIVE: int = RECEIVE
 _PROC_NULL: int = MPI.PROC_NULL
+_ANY_SOURCE: int = MPI.ANY_SOURCE
+_ANY_TAG: int = MPI.ANY_TAG
 
 
 def _check_ints(peer: int, tag: int) -> None:
@@ -136,14 +138,6 @@ class Exchange:
         if operation.error is not None:
             raise operation.error
 
-    def conclude(self, operation: Operation, status: object) -> None:
-        _progress.enter()
-        try:
-            self._await(operation)
-        finally:
-            _progress.leave()
-        self._report(operation, 0 if status is None else _mpi.status_of(status))
-
     def begin(self, plan: Plan) -> Any:
         operation: Operation
         plain: bool = not _job.tokens and _library.suits(plan)
@@ -160,9 +154,9 @@ class Exchange:
         """What MPI would reject only once the message is posted."""
         if plan.buffer is None or plan.communicator is None:
             return
-        if plan.mode != RECEIVE or plan.peer != MPI.ANY_SOURCE:
+        if plan.mode != _RECEIVE or plan.peer != _ANY_SOURCE:
             plan.communicator.queue(plan.peer)
-        if plan.mode != RECEIVE or plan.tag != MPI.ANY_TAG:
+        if plan.mode != _RECEIVE or plan.tag != _ANY_TAG:
             _poster.check_tag(plan.communicator, plan.tag)
 
     def persist(
@@ -175,25 +169,41 @@ class Exchange:
         plan.receives = mode == _RECEIVE
         return _completion.persistent_request(plan)
 
-    def both(self, send: Plan, receive: Plan, pair: Pair) -> Pair:
-        """Posts both or neither."""
-        sending: Operation
-        self._check_peer(receive)
-        _progress.enter()
-        try:
-            sending = send.post(False)
-            pair.join(sending, receive.post(False))
-        finally:
-            _progress.leave()
-        return pair
-
-    def replacing(self, send: Plan, receive: Plan) -> Pair:
-        """Sends from a copy: the peer may read the outgoing data long after the incoming has been written."""
-        pair: Pair = Pair()
-        buffer: Buffer | None = send.buffer
+    def pair(self, send: Plan, receive: Plan, replace: bool, blocking: bool, status: object) -> Any:
+        """Posts both or neither. Returns a request, unless it is `blocking`."""
+        pair: Pair = Pair.__new__(Pair)
+        report_to: int = 0 if status is None else _mpi.status_of(status)
         self._check_peer(send)
         self._check_peer(receive)
-        if buffer is not None and receive.buffer is not None and buffer.nbytes:
+        if replace and receive.buffer is not None:
+            self._send_from_copy(send, pair)
+        _progress.enter()
+        try:
+            self._post_both(send, receive, pair, blocking)
+            if blocking:
+                self._await(pair)
+        finally:
+            _progress.leave()
+        if not blocking:
+            return _completion.request_for(pair)
+        self._report(pair, report_to)
+        return None
+
+    def _post_both(self, send: Plan, receive: Plan, pair: Pair, blocking: bool) -> None:
+        """The receive goes first, since a blocking send may queue its copy on the stream that both wait for."""
+        receiving: Operation = receive.post(blocking)
+        try:
+            pair.join(send.post(blocking), receiving)
+        except BaseException:
+            receiving.cancel()
+            if receiving.copier is not None:
+                receiving.copier.standby.dismiss()
+            raise
+
+    def _send_from_copy(self, send: Plan, pair: Pair) -> None:
+        """The peer may read the outgoing data long after the incoming has been written."""
+        buffer: Buffer | None = send.buffer
+        if buffer is not None and buffer.nbytes:
             slot: Slot | None = (
                 None if buffer.gpu is None else pools.outbox(buffer.gpu).acquire(buffer.nbytes, buffer.gpu)
             )
@@ -206,7 +216,6 @@ class Exchange:
                 _poster.copy_whole(buffer, slot.region, slot.address, True, None)
             except DeviceError as error:
                 send.buffer = unreadable(error)
-        return self.both(send, receive, pair)
 
     def flush(self, comm: object) -> None:
         communicator: Communicator | None = _communicators.find(comm)

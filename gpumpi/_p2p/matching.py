@@ -26,18 +26,13 @@ _ANY_TAG: int = MPI.ANY_TAG
 class Held(Task):
     """A message that a probe has taken out of MPI's matching. Its status has the size on the wire."""
 
-    message: MPI.Message | None  # still with MPI
+    message: int  # its handle, while it is still with MPI
     data: bytearray | None  # or received, because it has the length of a token
     size: int  # of its payload
     communicator: Communicator | None  # once a matched probe has it
 
     def matches(self, source: int, tag: int) -> bool:
         return source in (_ANY_SOURCE, _mpi.source(self.status())) and tag in (_ANY_TAG, _mpi.tag(self.status()))
-
-    def report(self, status: object) -> None:
-        if status is not None:
-            _mpi.copy_status(_mpi.status_of(status), self.status())
-            _mpi.set_count(_mpi.status_of(status), self.size)
 
 
 class Communicator:
@@ -48,6 +43,7 @@ class Communicator:
     freed: bool
     claims: int  # by persistent requests
     within_world: bool | None
+    any_tag: bool | None  # whether its hints allow the wildcard, once that has been asked
     queues: dict[int, SendQueue]
     latest: SendQueue | None
     held: list[Held]
@@ -73,6 +69,14 @@ class Communicator:
         if self.within_world is None:
             self.within_world = MPI.UNDEFINED not in self.world_ranks(None)
         return self.within_world
+
+    def allows_any_tag(self) -> bool:
+        """Reading the hints takes longer than all the rest of a probe."""
+        if self.any_tag is None:
+            info = self.plain.Get_info()
+            self.any_tag = info.Get("mpi_assert_no_any_tag") != "true"
+            info.Free()
+        return self.any_tag
 
     def queue(self, rank: int) -> SendQueue:
         if self.latest is None or self.latest.rank != rank:

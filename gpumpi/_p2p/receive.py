@@ -74,7 +74,7 @@ class Receive(Operation):
     def post_held(self, held: Held) -> None:
         self._choose_memory(held.data is not None)
         if held.data is None:
-            _poller.follow(self, _mpi.imrecv(self, _mpi.handle(held.message)))
+            _poller.follow(self, _mpi.imrecv(self, held.message))
             return
         data: int = cython.cast(cython.longlong, cython.cast(cython.p_char, held.data))
         c_pieces.move_stretch(data, self.address, len(held.data), True)

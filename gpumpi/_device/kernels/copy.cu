@@ -148,22 +148,38 @@ GPUMPI_INLINE void await_words(i64 *span, const volatile i64 *words, bool patien
     __syncthreads();
 }
 
+/* The span's target counts the packed bytes from the layout's base. */
+GPUMPI_INLINE Piece range_of(Piece piece, const i64 *span) {
+    piece.start += span[0] - piece.base, piece.flat = span[1], piece.length = span[2];
+    while ((piece.start | piece.flat | piece.length) & (piece.word - 1)) piece.word /= 2;
+    return piece;
+}
+
 /* One block listens to the host for all: the first to start, since the others may have to wait for its core. */
 extern "C" __global__ void __launch_bounds__(512) stand_by(Mailbox *mailbox) {
     __shared__ i64 span[SPAN_WORDS];
+    __shared__ i64 layout[FEW_WORDS];
     __shared__ bool listens;
     if (threadIdx.x == 0) {
         listens = gridDim.x == 1 || !atomicInc(&started_blocks, gridDim.x - 1);
         if (listens) mailbox->state = WAITING;
     }
     __syncthreads();
+    /* By the last threads, so that the first are free to listen. */
+    bool has_layout = gridDim.x <= MOST_BLOCKS_WITH_LAYOUT;
+    for (unsigned i = blockDim.x - 1 - threadIdx.x; has_layout && i < FEW_WORDS; i += blockDim.x)
+        layout[i] = ((const volatile i64 *)&mailbox->layout)[i];
     await_words(span, listens ? mailbox->span : relayed, !listens);
     bool ordered = span[0] > 0 && span[1] > 0 && span[2] > 0;
     for (unsigned i = threadIdx.x; listens && gridDim.x > 1 && i < SPAN_WORDS; i += blockDim.x)
         relayed[i] = ordered ? span[i] : -1;
 
     i64 thread = (i64)blockIdx.x * blockDim.x + threadIdx.x, threads = (i64)gridDim.x * blockDim.x;
-    if (ordered) move_contiguous((char *)span[0], (const char *)span[1], span[2], thread, threads);
+    const Piece *whole = (const Piece *)layout;
+    if (ordered && has_layout && (whole->axes || whole->runs)) {
+        Piece range = range_of(*whole, span);
+        move_piece(&range, thread, threads);
+    } else if (ordered) move_contiguous((char *)span[0], (const char *)span[1], span[2], thread, threads);
     __syncthreads();
     if (threadIdx.x == 0 && finishes_last(STANDBY_COUNTER, 1)) {
         announce(&mailbox->state, ordered ? COPIED : GONE);

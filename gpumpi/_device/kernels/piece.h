@@ -69,12 +69,17 @@ typedef struct {
 
 enum { SPAN_WORDS = sizeof(Span) / 8, WAITING = 1, COPIED, GONE };
 
+/* A wider standby kernel takes only contiguous arrays: each block fetches the layout over PCIe. */
+enum { MOST_BLOCKS_WITH_LAYOUT = 4 };
+
 /* Pinned memory through which the host gives a span to the standby kernel. The kernel acts once no
  * word of the span is 0, so they may arrive in any order. Negative ones dismiss it. */
 typedef struct {
     volatile i64 span[SPAN_WORDS];
     i64 rest_of_cache_line[16 - SPAN_WORDS];
     volatile unsigned state;
+    i64 rest_of_its_line[15];
+    Piece layout; /* of the whole receive buffer; written before the launch */
 } Mailbox;
 
 /* The address of packed byte `at`; `*stretch` gets how many bytes lie contiguous from there. */

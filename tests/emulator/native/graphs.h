@@ -55,7 +55,14 @@ static void run_standby(Context *context, Index grid, Mailbox *mailbox, bool too
     Mailbox seen{};
     if (!too_late && has_order(mailbox)) {
         Span span = {mailbox->span[0], mailbox->span[1], mailbox->span[2]};
-        if (span.length > 0) translate(context, span);
+        seen.layout = mailbox->layout;
+        if (span.length > 0 && (seen.layout.axes || seen.layout.runs)) {
+            if (grid.x > MOST_BLOCKS_WITH_LAYOUT) crash("a wide standby kernel was given a layout", span.to, span.length);
+            Piece range = range_of(seen.layout, (const i64 *)&span);
+            translate(context, range);
+            span.to += range.base - seen.layout.base, span.from = range.flat;
+            seen.layout.base = range.base, seen.layout.runs = range.runs;
+        } else if (span.length > 0) translate(context, span);
         seen.span[0] = span.to, seen.span[1] = span.from, seen.span[2] = span.length;
     }
     run_blocks(grid, [&] { stand_by(&seen); });

@@ -13,7 +13,7 @@ def check_transfer(comm, array, select, seed):
     values, expected = pattern(SHAPE, seed, np.int32), blank(SHAPE, "host", np.int32)
     array.set(expected if comm.rank else values)
     select(expected)[...] = select(values)
-    # A blocking send would be queued on the array's stream, as a plain launch.
+    # A blocking receive might use the standby kernel.
     (comm.Irecv if comm.rank else comm.Isend)(select(array), 1 - comm.rank).Wait()
     assert_holds(array, expected if comm.rank else values)
 

@@ -4,6 +4,7 @@ import threading
 import time
 
 import cupy
+import numpy as np
 import pytest
 
 from gpumpi import MPI
@@ -53,6 +54,39 @@ def ping_pong(comm, size, offset=0):
 def test_it_copies_messages_of_every_width(comm, standby, size, offset):
     counts = Counts()
     ping_pong(comm, size, offset)
+    assert comm.allreduce(counts["copies", "standby_copies"])
+
+
+VIEWS = {
+    "row": np.s_[3, 1:-1],
+    "column": np.s_[1:-1, 2],
+    "short column": np.s_[:50, 2],
+    "block": np.s_[::-2, 1:8:2],
+}
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float64])
+@pytest.mark.parametrize("view", VIEWS)
+def test_it_serves_sendrecv_and_views_with_gaps(comm, standby, view, dtype):
+    shape, peer, cut, counts = (700, 700), 1 - comm.rank, VIEWS[view], Counts()
+    target, expected = blank(shape, dtype=dtype), blank(shape, "host", dtype)
+    sources = [device(pattern(shape, seed + comm.rank, dtype)) for seed in (0, 2)]
+    for turn in range(ROUNDS):
+        comm.Sendrecv(sources[turn % 2][cut], peer, 0, target[cut], peer, 0)
+        assert standby.graph is None
+    expected[cut] = pattern(shape, 2 + peer, dtype)[cut]
+    assert_holds(target, expected)
+    assert comm.allreduce(counts["copies", "standby_copies"])
+
+
+@pytest.mark.parametrize("size", [3, 5001])
+def test_a_short_message_fills_the_start_of_a_view(comm, standby, size):
+    target, expected, counts = blank((1000, 3), dtype=np.int64), blank((1000, 24), "host"), Counts()
+    source = device(pattern(size + 1))
+    for _ in range(ROUNDS):
+        comm.Sendrecv(source[1:], 1 - comm.rank, 0, [target[:, 1], MPI.BYTE], 1 - comm.rank, 0)
+    expected[:, 8:16] = padded(pattern(size + 1)[1:], 8000).reshape(1000, 8)
+    assert_holds(target, expected)
     assert comm.allreduce(counts["copies", "standby_copies"])
 
 

@@ -23,6 +23,7 @@ from gpumpi._device import cuda
 from gpumpi._library import poller
 from gpumpi._library.awareness import cuda_support, mixes_memory_in_collectives
 from gpumpi._library.calls import mpi
+from gpumpi._library.gil import release_gil_in_mpi4py
 from gpumpi._library.overruns import may_overrun_receives
 from gpumpi._memory.mappings import mappings
 from gpumpi._memory.pools import pools
@@ -95,6 +96,7 @@ class Runtime:
                 self.agree()
         job.started = True
         if job.threaded:
+            release_gil_in_mpi4py()
             progress.chores.append(warn_of_stalls)
             self.thread = Background()
             self.thread.start()

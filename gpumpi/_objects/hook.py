@@ -13,7 +13,7 @@ from mpi4py import MPI
 
 from gpumpi._core.job import job
 from gpumpi._objects.packing import Packer, imported
-from gpumpi._objects.parcels import Shipment, parcels
+from gpumpi._objects.parcels import Shipment
 from gpumpi._objects.readers import ROUTERS, Route, Router
 
 # Objects of these types hold no others.
@@ -96,11 +96,6 @@ def _outside_the_call(op: Callable[[Any, Any], Any], first: Any, second: Any) ->
         thread.outing = outing
 
 
-def _may_duplicate(comm: MPI.Comm, name: str) -> bool:
-    """Of the reductions and pkl5's collectives, only `bcast` within one group needs no duplicate."""
-    return not comm.Get_attr(parcels.has_duplicate) and (name != "bcast" or comm.is_inter)
-
-
 def routed(method: Callable[..., Any], serializer: MPI.Pickle) -> Callable[..., Any]:
     """One of mpi4py's lowercase methods, which pickles with `serializer`, taking device arrays out of band."""
     router, names = ROUTERS[method.__name__], list(inspect.signature(method).parameters)[1:]
@@ -108,13 +103,9 @@ def routed(method: Callable[..., Any], serializer: MPI.Pickle) -> Callable[..., 
     rank_at, op_at = (names.index(name) if name in names else len(names) for name in (rank_name, "op"))
     # MPI lets these wait for their receivers, who load the pickles as they receive them. pkl5 has no `irecv`.
     may_wait = rank_name != "dest" or method.__name__ == "send"
-    duplicates = "op" in names or (serializer is not MPI.pickle and rank_name != "dest")
 
     @functools.wraps(method)
     def call(self: Any, *positional: Any, **keywords: Any) -> Any:
-        if duplicates and parcels.shipments and _may_duplicate(self, method.__name__):
-            parcels.send_spares()
-            self.Set_attr(parcels.has_duplicate, True)
         if (positional and is_simple(positional[0])) or not is_hooked(serializer):
             return method(self, *positional, **keywords)
         if len(positional) > op_at:

@@ -12,7 +12,6 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 from mpi4py import MPI
 
 from gpumpi._base.counters import counters
@@ -23,7 +22,6 @@ from gpumpi._core.job import job
 from gpumpi._objects.kinds import KINDS, Form, Kind, imported_kinds
 from gpumpi._objects.parcels import Shipment, parcels
 from gpumpi._objects.snapshots import NoSnapshot, take_snapshot
-from gpumpi._objects.spares import fill_from
 from gpumpi._p2p.matching import communicators
 
 # A longer description becomes a parcel too, so that the pickle fits the 32 KiB of an `irecv` without a buffer.
@@ -179,7 +177,7 @@ def unpack(
         if isinstance(description[0], int):
             description = [bytearray(size) for size in description]
             for part in description:
-                _fetch(part, sender, claimed)
+                parcels.fetch(part, sender, claimed)
         arrays = _fetch_arrays(pickle.loads(description[0]), sender, claimed)
     finally:
         for number in claimed:  # so that the sender can free its snapshots
@@ -187,26 +185,13 @@ def unpack(
     return assemble(arrays, description[1], host_buffers)
 
 
-def _fetch(target: Any, sender: int, claimed: deque[int]) -> np.ndarray | None:
-    """Returns the parcel's spare, if that has come instead."""
-    receive = parcels.receive(target, sender, claimed[0])
-    return parcels.complete(receive, sender, claimed.popleft())
-
-
-def _make_arrays(module: str, forms: list[tuple[int, Form]], arrays: list[Any]) -> Segments:
-    members = []
-    for place, form in forms:
-        arrays[place], member = KINDS[module].make(form)
-        members.append(member)
-    return Segments(members)
-
-
 def _fetch_arrays(contents: Contents, sender: int, claimed: deque[int]) -> list[Any]:
     arrays: list[Any] = [None] * sum(len(forms) for _, forms in contents)
     for module, forms in contents:
-        spare = _fetch(_make_arrays(module, forms, arrays), sender, claimed)
-        if spare is not None:  # the parcel itself will still be written into the first arrays
-            fill_from(spare, specs.describe(_make_arrays(module, forms, arrays), True, None))
-            counters.fall_back("objects", "the sender could make no progress, so a host copy was used")
+        kind, members = KINDS[module], []
+        for place, form in forms:
+            arrays[place], member = kind.make(form)
+            members.append(member)
+        parcels.fetch(Segments(members), sender, claimed)
     parcels.arrays_received += len(arrays)
     return arrays

@@ -14,10 +14,10 @@ from mpi4py import MPI
 from gpumpi._base.settings import MIB
 from gpumpi._buffers.buffer import Buffer
 from gpumpi._buffers.spec import specs
+from gpumpi._core.job import job
 from gpumpi._core.operation import Operation
 from gpumpi._core.progress import progress
 from gpumpi._library.calls import STANDARD
-from gpumpi._objects.spares import Spares, tags
 from gpumpi._p2p.matching import communicators
 from gpumpi._p2p.posting import poster
 
@@ -27,8 +27,10 @@ MOST_BACKLOG = 256 * MIB
 NEVER_HELD_BACK = 64 << 10
 # A rank whose collective has raised never takes its parcels.
 PATIENCE_SECONDS = 60
-# How long a sender waits for its parcels to be taken before it sends spares, and a receiver before it looks for one.
-SPARES_AFTER_SECONDS = 0.1
+
+
+def tags() -> int:
+    return job.largest_tag
 
 
 class Shipment:
@@ -37,14 +39,13 @@ class Shipment:
     def __init__(self, nbytes: int, crowded: bool) -> None:
         self.nbytes, self.crowded = nbytes, crowded
         self.sends: list[Operation] = []
-        self.without_spare: list[tuple[Operation, int, int]] = []  # each with its rank and number
         self.numbers: dict[int, list[int]] = {}  # for each world rank, the first parcel of each time that it loads
 
     def is_delivered(self) -> bool:
         return all(send.done for send in self.sends)
 
-    def await_delivery(self, seconds: float = PATIENCE_SECONDS) -> None:
-        deadline = time.monotonic() + seconds
+    def await_delivery(self) -> None:
+        deadline = time.monotonic() + PATIENCE_SECONDS
         with progress:
             while not self.is_delivered() and time.monotonic() < deadline:
                 progress.step()
@@ -80,23 +81,7 @@ class Parcels:
 
     def open(self, private: MPI.Intracomm) -> None:
         self.comm = MPI.Intracomm(private.Dup())
-        self.spares, self.has_duplicate = Spares(self.comm), MPI.Comm.Create_keyval()
         progress.chores.append(self.sweep)
-        # Nothing is under way yet, so mpi4py can make its duplicate safely, for plain callers too.
-        MPI.COMM_WORLD.allreduce(0)
-        MPI.COMM_WORLD.Set_attr(self.has_duplicate, True)
-
-    def send_spares(self) -> None:
-        """Before a call in which mpi4py may duplicate a communicator, so that no parcel needs this rank then."""
-        deadline = time.monotonic() + SPARES_AFTER_SECONDS
-        with progress:
-            poster.flush(communicators.get(self.comm))
-            for shipment in list(self.shipments):
-                shipment.await_delivery(deadline - time.monotonic())
-                while shipment.without_spare:
-                    send, rank, number = shipment.without_spare.pop()
-                    if not send.done and send.buffer.gpu is not None:
-                        self.spares.send(send.buffer, rank, number)
 
     def send(self, buffers: list[Buffer], ranks: list[int]) -> Shipment:
         """Each buffer is complete, and nothing changes it any more."""
@@ -111,7 +96,6 @@ class Parcels:
                     # Posted as a blocking send, it starts without waiting for a round, which may be long in coming.
                     tag = self.posted[rank] % tags()
                     shipment.sends.append(poster.send(communicator, buffer, None, rank, tag, STANDARD, None, True))
-                    shipment.without_spare.append((shipment.sends[-1], rank, self.posted[rank]))
                     self.posted[rank] += 1
             progress.poll()
         return shipment
@@ -123,13 +107,12 @@ class Parcels:
                 self.backlog -= self.shipments.popleft().nbytes
 
     def sweep(self) -> None:
-        if not self.shipments and not self.spares.requests:
+        if not self.shipments:
             return
         progress.lock()
         try:
             # The snapshots go with `before`, outside the lock: freeing one may wait for the device.
             before = self.shipments
-            self.spares.release()
             self.shipments = deque(shipment for shipment in before if not shipment.is_delivered())
             self.backlog = sum(shipment.nbytes for shipment in self.shipments)
         finally:
@@ -153,17 +136,12 @@ class Parcels:
         with progress:
             return poster.receive(communicator, None, buffer, None, sender, number % tags(), None, False)
 
-    def complete(self, receive: Operation, sender: int, number: int) -> np.ndarray | None:
-        """Waits for a receive, unless its parcel's spare comes first. The receive then goes on by itself."""
-        patience = time.monotonic() + SPARES_AFTER_SECONDS
+    def fetch(self, spec: object, sender: int, claimed: deque[int]) -> None:
+        """The first of those parcels, which is taken off them as soon as it has a receive."""
         with progress:
-            while not receive.done:
-                progress.step()
-                progress.look_at(receive)
-                if time.monotonic() > patience and (spare := self.spares.find(sender, number)) is not None:
-                    return spare
+            receive = self.receive(spec, sender, claimed[0])
+            claimed.popleft()
             poster.complete(receive)
-        return None
 
     def discard(self, sender: int, number: int) -> Operation:
         """A receive that is too short fails, but lets the send finish."""
@@ -172,7 +150,7 @@ class Parcels:
     def close(self, wait_for: Callable[[MPI.Request], None]) -> None:
         """Collective. Discards the parcels of the pickles that were never loaded."""
         claimed = sum(ledger.reached - len(ledger.skipped) for ledger in self.ledgers.values())
-        unclaimed = np.array([sum(self.posted.values()) - claimed, self.spares.untaken()], np.int64)
+        unclaimed = np.array([sum(self.posted.values()) - claimed], np.int64)
         wait_for(self.comm.Iallreduce(MPI.IN_PLACE, unclaimed))
         if unclaimed[0]:
             posted = np.array([self.posted.get(rank, 0) for rank in range(self.comm.size)], np.int64)
@@ -182,9 +160,6 @@ class Parcels:
                 self.ledgers[sender].reach(count)
                 for number in sorted(self.ledgers[sender].skipped):
                     progress.wait(self.discard(sender, number))
-        if unclaimed[1]:
-            self.spares.discard_all(wait_for)
-        self.spares.close(wait_for)
         while self.shipments:
             self.shipments.popleft().await_delivery()
         self.backlog = 0

@@ -11,13 +11,15 @@ import pytest
 import gpumpi
 from gpumpi import MPI
 from gpumpi._core.job import job
-from gpumpi._objects import kinds, parcels, spares
+from gpumpi._objects import kinds, parcels
 from gpumpi._runtime import forcing
+from gpumpi.util import pkl5
 from tests.mpi.support import (
     LARGE,
     Counts,
     Gate,
     assert_holds,
+    blank,
     device,
     one_way,
     pattern,
@@ -203,31 +205,39 @@ def test_a_sender_that_is_far_ahead_waits_for_its_receiver(comm, monkeypatch):
             assert_holds(comm.recv(None, 0, tag), pattern(size))
 
 
-@pytest.mark.parametrize("received_first", [True, False])
-def test_a_communicators_first_reduction_holds_up_no_parcel(comm, received_first):
-    """mpi4py holds the GIL in it, so the sender's progress thread cannot run."""
+def first_reduction(comm, kind):
+    """A call in which mpi4py makes private communicators, and would hold the GIL if it were left to itself."""
+    if kind == "between groups":
+        return mpi4py.MPI.Intercomm(comm).allreduce(1) + 1
+    if kind == "pkl5":
+        return sum(pkl5.Intracomm(comm).allgather(1))
+    return (mpi4py.MPI.Intracomm(comm) if kind == "plain" else comm).allreduce(1)
+
+
+@pytest.mark.parametrize("kind", ["gpumpi", "plain", "pkl5", "between groups"])
+@pytest.mark.parametrize("pending", ["object", "Isend", "Irecv"])
+def test_a_communicators_first_reduction_holds_up_no_transfer(comm, kind, pending):
+    """Rank 1 comes to the reduction only once rank 0, which is in there, has done its half of a transfer."""
     if not usable("staged"):
         pytest.skip("staged is not allowed")
-    values, before = pattern(5 << 20), parcels.parcels.spares.sent.total()
-    if comm.rank == 0:
-        with forcing("staged"):  # which always needs its sender
-            comm.send([device(values), pattern(20_000)], 1)
-    elif received_first:
-        until(lambda: parcels.parcels.comm.Iprobe(MPI.ANY_SOURCE, spare_tag(comm)))
-        received, _ = comm.recv(source=0)
-        assert any("a host copy was used" in reason for reason in gpumpi.stats()["fallbacks"])
-    assert comm.allreduce(1) == 2
-    assert comm.rank or parcels.parcels.spares.sent.total() > before
-    if comm.rank == 1:
-        assert_holds(received if received_first else comm.recv(source=0)[0], values)
-        until(lambda: not job.outstanding)
+    values, target, request = pattern(5 << 20), blank(5 << 20), MPI.REQUEST_NULL
+    reducing = MPI.COMM_SELF.Create_intercomm(0, comm, 1 - comm.rank) if kind == "between groups" else comm.Dup()
+    with forcing("staged"):  # which always needs both ends
+        if comm.rank == 0 and pending == "object":
+            comm.send([device(values)], 1)
+        elif comm.rank == 0:
+            request = comm.Isend(device(values), 1) if pending == "Isend" else comm.Irecv(target, 1)
+        elif pending == "object":
+            (target,) = comm.recv(source=0)
+        else:
+            comm.Recv(target, 0) if pending == "Isend" else comm.Send(device(values), 0)
+        assert first_reduction(reducing, kind) == 2
+    request.Wait()
+    if comm.rank == (pending != "Irecv"):
+        assert_holds(target, values)
+    assert not any(reason.startswith("progress") for reason in gpumpi.stats()["fallbacks"])
+    reducing.Free()
     await_release()
-
-
-def spare_tag(comm):
-    """Of the arrays of rank 0's next object, which follow the two parts of its description."""
-    ledger = parcels.parcels.ledgers[MPI.COMM_WORLD.rank - comm.rank]
-    return spares.tags() + ledger.reached + 2
 
 
 def test_bad_and_null_destinations(comm):

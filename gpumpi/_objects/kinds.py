@@ -1,3 +1,4 @@
+# cython: language_level=3
 """How each library's device array is taken out of an object, and made anew on the receiver's current GPU."""
 
 import importlib
@@ -15,6 +16,9 @@ Form = tuple[Any, ...]
 class Kind:
     module: str
     class_name: str
+
+    def __init__(self, module: str, class_name: str) -> None:
+        self.module, self.class_name = module, class_name
 
     def takes(self, array: Any) -> bool:
         """Or else the library pickles it."""
@@ -37,8 +41,6 @@ class Kind:
 
 
 class CuPy(Kind):
-    module, class_name = "cupy", "ndarray"
-
     def device_of(self, array: Any) -> int:
         return array.data.device_id
 
@@ -49,19 +51,20 @@ class CuPy(Kind):
         return (array.shape, array.dtype, order), Ordered(array, order)
 
     def make(self, form: Form) -> tuple[Any, Any]:
-        array = (sys.modules.get("cupy") or importlib.import_module("cupy")).empty(*form)
+        shape, dtype, order = form
+        array = (sys.modules.get("cupy") or importlib.import_module("cupy")).ndarray(shape, dtype, None, None, order)
         return array, array
 
     def new_bytes(self, nbytes: int, device: int) -> Any:
         cupy = sys.modules["cupy"]
+        if cupy.cuda.runtime.getDevice() == device:
+            return cupy.empty(nbytes, np.uint8)
         with cupy.cuda.Device(device):
             return cupy.empty(nbytes, np.uint8)
 
 
 class Torch(Kind):
     """A `Parameter` pickles its `data`, which is a plain tensor, so it needs nothing of its own."""
-
-    module, class_name = "torch", "Tensor"
 
     def takes(self, array: Any) -> bool:
         if not array.is_cuda or array.layout != sys.modules["torch"].strided:
@@ -90,8 +93,6 @@ class Torch(Kind):
 
 
 class Numba(Kind):
-    module, class_name = "numba.cuda.cudadrv.devicearray", "DeviceNDArray"
-
     def device_of(self, array: Any) -> int:
         """Numba works only on arrays of its current GPU."""
         return -1
@@ -109,7 +110,14 @@ class Numba(Kind):
         return sys.modules["numba.cuda"].device_array(nbytes, np.uint8)
 
 
-KINDS: dict[str, Kind] = {kind.module: kind for kind in (CuPy(), Torch(), Numba())}
+KINDS: dict[str, Kind] = {
+    kind.module: kind
+    for kind in (
+        CuPy("cupy", "ndarray"),
+        Torch("torch", "Tensor"),
+        Numba("numba.cuda.cudadrv.devicearray", "DeviceNDArray"),
+    )
+}
 
 
 def imported_kinds() -> dict[type, Kind]:

@@ -1,3 +1,4 @@
+# cython: language_level=3
 """Pickles an object without its device arrays' data, and loads such a pickle.
 
 An object without device arrays gets the very pickle that mpi4py would make. Any other becomes a call of
@@ -38,9 +39,11 @@ def array_at(place: int) -> Any:
 
 
 class Imported:
+    kinds: dict[type, Kind]
+    modules: int
+
     def __init__(self) -> None:
-        self.kinds: dict[type, Kind] = {}
-        self.modules = 0
+        self.kinds = {}
 
     def any(self) -> bool:
         """Whether an object can hold a device array at all."""
@@ -50,15 +53,19 @@ class Imported:
 
 
 imported = Imported()
+_imported: Imported = imported
 
 
 class Packer:
     """Makes one pickle. It is made for every object, so it does nothing until it meets a device array."""
 
-    ranks: list[int] | None = None  # the readers, in COMM_WORLD
-    shipment: Shipment | None = None
-    arrays: list[Any] | None = None
-    host_buffers = 0
+    comm: MPI.Comm
+    readers: Readers
+    protocol: int
+    ranks: list[int] | None  # the readers, in COMM_WORLD
+    shipment: Shipment | None
+    arrays: list[Any] | None
+    host_buffers: int
 
     def __init__(self, comm: MPI.Comm, readers: Readers, protocol: int | None) -> None:
         self.comm, self.readers = comm, readers
@@ -71,7 +78,7 @@ class Packer:
         else:
             pickler = pickle.Pickler(file, self.protocol, buffer_callback=self.counting(buffer_callback))
         # Unlike `reducer_override` and `persistent_id`, a table costs other objects no call.
-        pickler.dispatch_table = dict.fromkeys(imported.kinds, self.reduce) | copyreg.dispatch_table
+        pickler.dispatch_table = dict.fromkeys(_imported.kinds, self.reduce) | copyreg.dispatch_table
         pickler.dump(obj)
         return self.wrap(self.arrays, file.getvalue()) if self.arrays else file.getvalue()
 
@@ -84,7 +91,8 @@ class Packer:
         return callback
 
     def reduce(self, array: Any) -> Any:
-        if not imported.kinds[type(array)].takes(array):
+        kind: Kind = _imported.kinds[type(array)]
+        if not kind.takes(array):
             return array.__reduce_ex__(self.protocol)
         if self.arrays is None:
             self.arrays, self.ranks = [], self.world_ranks()
@@ -126,10 +134,12 @@ class Packer:
 
     def ship(self, arrays: list[Any], inner: bytes, ranks: list[int]) -> tuple[Any, ...]:
         groups: dict[tuple[Kind, int], tuple[list[tuple[int, Form]], list[Any]]] = {}
+        kind: Kind
         for place, array in enumerate(arrays):
-            kind = imported.kinds[type(array)]
+            kind = _imported.kinds[type(array)]
             form, member = kind.take_apart(array)
-            forms, members = groups.setdefault((kind, kind.device_of(array)), ([], []))
+            key = kind, kind.device_of(array)
+            forms, members = groups.get(key) or groups.setdefault(key, ([], []))
             forms.append((place, form))
             members.append(member)
         parcels.release_oldest()
@@ -157,14 +167,14 @@ class Assembler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def assemble(arrays: list[Any], inner: bytes, host_buffers: list[Any]) -> Any:
+def assemble(arrays: list[Any], inner: Any, host_buffers: list[Any]) -> Any:
     assembler = Assembler(io.BytesIO(inner), buffers=host_buffers)
     assembler.arrays = arrays
     return assembler.load()
 
 
 def unpack(
-    name: int, sender: int, numbers: dict[int, list[int]], count: int, description: list[Any], host_buffers: list[Any]
+    name: int, sender: int, numbers: dict[int, list[int]], count: int, description: Any, host_buffers: list[Any]
 ) -> Any:
     ours = job.tokens and name == job_name()
     claimed = parcels.claim(sender, numbers.get(job.rank, []), count) if ours else None
@@ -188,7 +198,8 @@ def unpack(
 def _fetch_arrays(contents: Contents, sender: int, claimed: deque[int]) -> list[Any]:
     arrays: list[Any] = [None] * sum(len(forms) for _, forms in contents)
     for module, forms in contents:
-        kind, members = KINDS[module], []
+        kind: Kind = KINDS[module]
+        members = []
         for place, form in forms:
             arrays[place], member = kind.make(form)
             members.append(member)

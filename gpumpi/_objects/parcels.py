@@ -13,6 +13,7 @@ from mpi4py import MPI
 
 from gpumpi._base.settings import MIB
 from gpumpi._buffers.buffer import Buffer
+from gpumpi._buffers.segments import Segments
 from gpumpi._buffers.spec import specs
 from gpumpi._core.job import job
 from gpumpi._core.operation import Operation
@@ -130,22 +131,23 @@ class Parcels:
                     self.discard(sender, number)
             return deque(range(first, first + count))
 
-    def receive(self, spec: object, sender: int, number: int) -> Operation:
-        buffer, communicator = specs.describe(spec, True, None), communicators.get(self.comm)
+    def _post(self, buffer: Buffer, sender: int, number: int, blocking: bool) -> Operation:
+        communicator = communicators.get(self.comm)
+        return poster.receive(communicator, None, buffer, None, sender, number % tags(), None, blocking)
+
+    def fetch(self, spec: Segments | bytearray, sender: int, claimed: deque[int]) -> None:
+        """The first of those parcels, which is taken off them as soon as it has a receive."""
+        buffer = specs.describe(spec, True, None)
         buffer.refuse_capture()
         with progress:
-            return poster.receive(communicator, None, buffer, None, sender, number % tags(), None, False)
-
-    def fetch(self, spec: object, sender: int, claimed: deque[int]) -> None:
-        """The first of those parcels, which is taken off them as soon as it has a receive."""
-        with progress:
-            receive = self.receive(spec, sender, claimed[0])
+            receive = self._post(buffer, sender, claimed[0], True)
             claimed.popleft()
             poster.complete(receive)
 
     def discard(self, sender: int, number: int) -> Operation:
         """A receive that is too short fails, but lets the send finish."""
-        return self.receive(bytearray(), sender, number)
+        with progress:
+            return self._post(specs.describe(bytearray(), True, None), sender, number, False)
 
     def close(self, wait_for: Callable[[MPI.Request], None]) -> None:
         """Collective. Discards the parcels of the pickles that were never loaded."""

@@ -100,7 +100,8 @@ def test_random_nested_datatypes(comm, protocol):
 def test_blocks_are_not_copied_one_by_one(comm, name):
     datatype, array, counts = NAMED[name]().Commit(), blank(64000), Counts()
     transfer(comm, [array, 1, datatype], [array, 1, datatype])
-    assert 1 <= sum(counts["copies", kind] for kind in ["kernel_launches", "engine_copies", "pitched_copies"]) <= 4
+    kinds = ["kernel_launches", "engine_copies", "pitched_copies", "standby_copies"]
+    assert 1 <= sum(counts["copies", kind] for kind in kinds) <= 4
     datatype.Free()
 
 

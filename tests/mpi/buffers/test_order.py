@@ -79,7 +79,7 @@ def test_a_named_order_holds_for_every_layout_and_call(kind, order):
 def test_a_named_order_costs_no_copy():
     array, counts = place("device", VALUES), Counts()
     echo(gpumpi.Ordered(array.T, "C"), 12)
-    assert counts["copies", "kernel_launches"] + counts["copies", "engine_copies"] == 1
+    assert sum(counts["copies", kind] for kind in ("kernel_launches", "engine_copies", "standby_copies")) == 1
 
 
 def test_bad_arguments():

@@ -11,7 +11,7 @@ import pytest
 import gpumpi
 from gpumpi import MPI
 from gpumpi._core.job import job
-from gpumpi._objects import kinds, parcels
+from gpumpi._objects import parcels
 from gpumpi._runtime import forcing
 from gpumpi.util import pkl5
 from tests.mpi.support import (
@@ -169,22 +169,22 @@ def test_the_programs_own_pickle_functions_get_the_whole_object(comm):
         MPI.pickle.__init__()
 
 
-def refuse(*_):
+def refuse(*_, **__):
     raise MemoryError("the GPU is full")
 
 
 def test_without_memory_for_a_snapshot_the_data_stays_in_the_pickle(comm, monkeypatch):
-    monkeypatch.setattr(kinds.CuPy, "new_bytes", refuse)
+    monkeypatch.setattr(cupy, "empty", refuse)
     assert_holds(pass_on(comm, [device(pattern(100))], 0)[0].get(), pattern(100))
     assert comm.rank or "objects: there was no device memory for a snapshot" in gpumpi.stats()["fallbacks"]
 
 
 def test_a_receiver_without_memory_lets_the_sender_go(comm, monkeypatch):
-    monkeypatch.setattr(kinds.CuPy, "make", refuse)
     if comm.rank == 0:
         comm.send(device(pattern(LARGE)), 1)
         await_release()
     else:
+        monkeypatch.setattr(cupy.ndarray, "__init__", refuse)
         with pytest.raises(MemoryError, match="the GPU is full"):
             comm.recv(source=0)
         until(lambda: not job.outstanding)

@@ -91,7 +91,7 @@ def test_kernel_is_launched_plainly_if_graphs_fail(launch, call):
         values = numpy.arange(600).reshape(10, 10, 6)
         array = cupy.asarray(values)
         for column in range(3):
-            MPI.COMM_WORLD.Sendrecv(array[1:, 1:, column], 0, 0, array[1:, 1:, column + 3])
+            MPI.COMM_WORLD.Isendrecv(array[1:, 1:, column], 0, 0, array[1:, 1:, column + 3]).Wait()
         values[1:, 1:, 3:] = values[1:, 1:, :3]
         assert (array.get() == values).all()
         stats = gpumpi.stats()

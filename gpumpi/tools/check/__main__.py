@@ -1,0 +1,5 @@
+import sys
+
+from gpumpi.tools.check import main
+
+sys.exit(main())

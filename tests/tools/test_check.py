@@ -1,0 +1,144 @@
+"""gpumpi-check, on jobs whose paths have been broken."""
+
+import itertools
+import json
+import signal
+import subprocess
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests import launching
+
+emulated = pytest.mark.emulated
+TWO_GPUS = {"EMULATOR_OWN_GPUS": 1}
+# As if copies between the GPUs went astray only after gpumpi's own test of them had passed.
+TRUSTING = """
+from gpumpi._p2p import neighbours
+neighbours.LOST_DATA = None
+"""
+
+
+class Result:
+    def __init__(self, launch, *arguments, first="", **options):
+        source = f"import sys\n{first}\nfrom gpumpi.tools.check import main\nsys.exit(main({['-m128K', *arguments]}))"
+        job = launch.script(source, check=False, **options)
+        self.status, self.text, self.errors = job.returncode, job.stdout, job.stderr
+        path = launch.folder / "gpumpi-check.json"
+        self.report = json.loads(path.read_text()) if path.exists() else {"trials": []}
+
+    def trials(self, **wanted):
+        return [each for each in self.report["trials"] if wanted.items() <= each.items()]
+
+    def rows(self, **wanted):
+        return {each["row"] for each in self.trials(**wanted)}
+
+
+def test_a_sound_job_passes(launch):
+    result = Result(launch, ranks=3, env={"EMULATOR_MPS": 1, "GPUMPI_PROTOCOLS": "^aware"})
+    assert result.status == 0, result.text + result.errors
+    assert result.text.count("Verdict: every usable path delivered the right data") == 1
+    assert result.rows(table="Messages", status="not usable") == {"aware"}
+    for trial in result.trials(table="Messages", status="works"):
+        assert trial["ranks"] and trial["microseconds"] > 0 < trial["gigabytes_per_second"]
+    assert {"eager", "staged", "shared", "p2p, outbox", "p2p, direct"} < result.rows(status="works")
+    assert {trial["way"] for trial in result.trials(row="Allreduce")} - {"staged", ""}
+    assert len(result.report["ranks"]) == 3 and result.report["under_way"] is None and not result.report["advice"]
+
+
+@emulated
+def test_two_nodes_whose_peer_copies_lose_data(launch):
+    if "HYDRA" not in subprocess.run([*launching.mpiexec(), "--version"], capture_output=True, text=True).stdout:
+        pytest.skip("only MPICH can pretend to have several nodes")
+    result = Result(launch, ranks=4, env=TWO_GPUS | {"MPIR_CVAR_NUM_CLIQUES": 2, "EMULATOR_LOSSY_PEERS": 1})
+    assert result.status == 0, result.text + result.errors
+    (between_gpus,) = result.trials(row="p2p, outbox", column="node")
+    assert between_gpus["status"] == "not usable" and "lose data" in between_gpus["detail"]
+    assert result.rows(table="Messages", column="network", status="works") == {"eager", "staged", "strided", "blocking"}
+    assert result.trials(table="Collectives within each node, exclusive", status="works")
+
+
+@emulated
+def test_silently_wrong_peer_copies_are_found_and_the_advice_avoids_them(launch):
+    broken = TWO_GPUS | {"EMULATOR_LOSSY_PEERS": 1}
+    result = Result(launch, first=TRUSTING, env=broken)
+    assert result.status == 1 and result.rows(status="WRONG DATA") == {"p2p, outbox", "p2p, direct"}
+    assert "p2p, outbox, node: WRONG DATA on ranks 0-1" in result.text
+    assert "Allreduce" in result.rows(status="not run")
+    assert result.report["advice"] == ["GPUMPI_PROTOCOLS=^p2p"]
+    assert Result(launch, first=TRUSTING, env=broken | {"GPUMPI_PROTOCOLS": "^p2p"}).status == 0
+
+
+@emulated
+@pytest.mark.parametrize("rank", [1, 0])
+def test_a_rank_that_stands_still_is_a_finding(launch, long, rank):
+    if rank == 0 and not long:
+        pytest.skip("needs --long")
+    stopping = {"EMULATOR_FAIL": f"cuIpcOpenMemHandle=-{signal.SIGSTOP:d}", "EMULATOR_FAIL_RANK": rank}
+    result = Result(launch, "-t5", env=stopping | {"GPUMPI_PROTOCOLS": "^aware"})
+    assert result.status and result.rows(status="HUNG") == {"p2p, outbox"}, result.text + result.errors
+    assert "shared" in result.rows(status="works") and "p2p, direct" in result.rows(status="not run")
+    assert "and then your programs, with: GPUMPI_PROTOCOLS=^p2p,aware" in result.text
+
+
+def test_a_collective_that_is_wrong_or_raises_on_one_rank(launch):
+    first = """
+from gpumpi import MPI
+allgather = MPI.Comm.Allgather
+def wrong(comm, source, target):
+    allgather(comm, source, target)
+    if comm.rank == 1:
+        MPI.COMM_SELF.Sendrecv(bytes(4), 0, 0, target)
+def raising(comm, source, target):
+    if comm.rank == 1:
+        raise RuntimeError("broken on purpose")
+MPI.Intracomm.Allgather, MPI.Intracomm.Alltoall = wrong, raising
+"""
+    result = Result(launch, first=first, env={"GPUMPI_COLLECTIVES": "gpu"})
+    assert result.status and result.rows(status="WRONG DATA") == {"Allgather"}, result.text + result.errors
+    (raised,) = result.trials(status="ERROR")
+    assert (raised["row"], raised["ranks"], raised["detail"]) == ("Alltoall", [[1]], "RuntimeError: broken on purpose")
+    assert result.report["advice"] == ["GPUMPI_COLLECTIVES=staged"]
+
+
+@emulated
+def test_after_a_crash_the_report_names_the_trial(launch):
+    result = Result(launch, env={"EMULATOR_FAIL": f"cuIpcOpenMemHandle=-{signal.SIGKILL:d}"})
+    assert result.status and "Verdict" not in result.text
+    assert result.report["under_way"] == {"trial": "Messages: p2p, outbox, turns", "setting": "GPUMPI_PROTOCOLS=^p2p"}
+
+
+@emulated
+@pytest.mark.parametrize(
+    "arguments, env, cause",
+    [
+        ([], {"EMULATOR_FAIL": "cuInit+=100", "EMULATOR_FAIL_RANK": 1}, "error: rank 1: cuInit failed"),
+        (["-o", "absent/report.json"], {}, "error: rank 0: [Errno 2] No such file"),
+        (["-t", "nan"], {}, "the time limit must be above 0"),
+    ],
+)
+def test_it_says_why_it_cannot_start(launch, arguments, env, cause):
+    result = Result(launch, *arguments, env=env)
+    assert result.status == 2 and cause in result.errors
+
+
+@settings(deadline=None)
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 4)), min_size=2, max_size=40))
+def test_the_pairs_cover_every_route(where):
+    from gpumpi.tools.check.layout import Place, pairings
+
+    routes = pairings([Place("", node, gpu, "", node % 2 == 0) for node, gpu in where])
+    for pairs in itertools.chain(*routes.values()):
+        assert len(set(itertools.chain(*pairs))) == 2 * len(pairs)
+    tried = {
+        route: {frozenset(where[rank] for rank in pair) for each in rounds for pair in each}
+        for route, rounds in routes.items()
+    }
+    shared = {place for place in where if where.count(place) > 1}
+    assert tried.get("side", set()) == {frozenset([place]) for place in shared if place[0] % 2 == 0}
+    assert tried.get("turns", set()) == {frozenset([place]) for place in shared if place[0] % 2}
+    assert tried.get("node", set()) == {frozenset([a, b]) for a in where for b in where if a[0] == b[0] and a != b}
+    nodes = {node for node, _ in where}
+    assert {node for pair in tried.get("network", ()) for node, _ in pair} == (nodes if len(nodes) > 1 else set())
+    assert all(len({node for node, _ in pair}) == 2 for pair in tried.get("network", ()))

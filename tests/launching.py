@@ -33,6 +33,11 @@ def mpiexec():
     return shlex.split(os.environ.get("MPIEXEC", "")) or [beside_python or "mpiexec"]
 
 
+def is_hydra():
+    """Whether the launcher is MPICH's."""
+    return "HYDRA" in subprocess.run([*mpiexec(), "--version"], capture_output=True, text=True).stdout
+
+
 class Launcher:
     def __init__(self, on_gpu, folder):
         self.on_gpu = on_gpu

@@ -9,8 +9,7 @@ import copyreg
 import io
 import pickle
 import sys
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mpi4py import MPI
@@ -22,13 +21,16 @@ from gpumpi._buffers.spec import specs
 from gpumpi._core.job import job
 from gpumpi._objects.kinds import KINDS, Form, Kind, imported_kinds
 from gpumpi._objects.parcels import Shipment, parcels
-from gpumpi._objects.snapshots import NoSnapshot, take_snapshot
+from gpumpi._objects.snapshots import NoSnapshot, fill_from_host, take_host_snapshot, take_snapshot
 from gpumpi._p2p.matching import communicators
 
 # A longer description becomes a parcel too, so that the pickle fits the 32 KiB of an `irecv` without a buffer.
 LONGEST_DESCRIPTION = 16 << 10
+# Each reader costs the sender a transfer and the pickle an entry, which in an `allgather` every rank gets from every
+# other. With more readers the data travels in the pickle, down the library's trees.
+MOST_READERS = 32
 # A communicator's ranks that will load a pickle, once for each time. None if they are not known.
-Readers = Callable[[], Iterable[int] | None]
+Readers = Callable[[], Sequence[int] | None]
 # For each parcel of arrays: their library, and the place in the object and the form of each.
 Contents = list[tuple[str, list[tuple[int, Form]]]]
 
@@ -66,6 +68,7 @@ class Packer:
     shipment: Shipment | None
     arrays: list[Any] | None
     host_buffers: int
+    has_many_readers: bool
 
     def __init__(self, comm: MPI.Comm, readers: Readers, protocol: int | None) -> None:
         self.comm, self.readers = comm, readers
@@ -106,6 +109,10 @@ class Packer:
         if readers is None:
             counters.fall_back("objects", "it is not known which ranks will load the pickle")
             return None
+        if len(readers) > MOST_READERS and communicator.is_within_world():
+            counters.fall_back("objects", f"more than {MOST_READERS} ranks will load the pickle")
+            self.has_many_readers = True
+            return []
         for rank in readers:
             if rank == MPI.PROC_NULL:
                 continue
@@ -118,12 +125,17 @@ class Packer:
         return ranks
 
     def wrap(self, arrays: list[Any], inner: bytes) -> bytes:
-        if not self.ranks:
+        if not self.ranks and not self.has_many_readers:
             return pickle.dumps(None, self.protocol)
         # The caller has been given the inner pickle's host buffers, and passes them in place of these.
         stand_ins = [pickle.PickleBuffer(bytearray()) for _ in range(self.host_buffers)]
         try:
-            call = Call(unpack, *self.ship(arrays, inner, self.ranks), stand_ins)
+            if self.ranks:
+                call = Call(unpack, *self.ship(arrays, inner, self.ranks), stand_ins)
+            else:
+                contents, groups = _take_apart(arrays)
+                data = [take_host_snapshot(members) for _, _, members in groups]
+                call = Call(unpack_from_host, contents, data, inner, stand_ins)
         except NoSnapshot as reason:
             counters.fall_back("objects", reason)
             call = Call(assemble, arrays, inner, stand_ins)
@@ -133,18 +145,9 @@ class Packer:
         return pickle.dumps(call, self.protocol, buffer_callback=lambda buffer: id(buffer) not in outside)
 
     def ship(self, arrays: list[Any], inner: bytes, ranks: list[int]) -> tuple[Any, ...]:
-        groups: dict[tuple[Kind, int], tuple[list[tuple[int, Form]], list[Any]]] = {}
-        kind: Kind
-        for place, array in enumerate(arrays):
-            kind = _imported.kinds[type(array)]
-            form, member = kind.take_apart(array)
-            key = kind, kind.device_of(array)
-            forms, members = groups.get(key) or groups.setdefault(key, ([], []))
-            forms.append((place, form))
-            members.append(member)
+        contents, groups = _take_apart(arrays)
         parcels.release_oldest()
-        buffers = [take_snapshot(kind, device, members) for (kind, device), (_, members) in groups.items()]
-        contents = [(kind.module, forms) for (kind, _), (forms, _) in groups.items()]
+        buffers = [take_snapshot(kind, device, members) for kind, device, members in groups]
         description: list[Any] = [pickle.dumps(contents, pickle.HIGHEST_PROTOCOL), inner]
         if len(ranks) == 1 and sum(map(len, description)) > LONGEST_DESCRIPTION:
             buffers[:0] = [specs.describe(part, False, None) for part in description]
@@ -152,6 +155,21 @@ class Packer:
         self.shipment = parcels.send(buffers, ranks)
         parcels.arrays_sent += len(arrays) * len(ranks)
         return job_name(), job.rank, self.shipment.numbers, len(buffers), description
+
+
+def _take_apart(arrays: list[Any]) -> tuple[Contents, list[tuple[Kind, int, list[Any]]]]:
+    """Into a parcel for each library and GPU: their contents, and the library, GPU and members of each."""
+    groups: dict[tuple[Kind, int], tuple[list[tuple[int, Form]], list[Any]]] = {}
+    kind: Kind
+    for place, array in enumerate(arrays):
+        kind = _imported.kinds[type(array)]
+        form, member = kind.take_apart(array)
+        key = kind, kind.device_of(array)
+        forms, members = groups.get(key) or groups.setdefault(key, ([], []))
+        forms.append((place, form))
+        members.append(member)
+    contents = [(key[0].module, forms) for key, (forms, _) in groups.items()]
+    return contents, [(key[0], key[1], members) for key, (_, members) in groups.items()]
 
 
 def job_name() -> int:
@@ -188,21 +206,32 @@ def unpack(
             description = [bytearray(size) for size in description]
             for part in description:
                 parcels.fetch(part, sender, claimed)
-        arrays = _fetch_arrays(pickle.loads(description[0]), sender, claimed)
+        arrays, targets = _make_arrays(pickle.loads(description[0]))
+        for target in targets:
+            parcels.fetch(target, sender, claimed)
+        parcels.arrays_received += len(arrays)
     finally:
         for number in claimed:  # so that the sender can free its snapshots
             parcels.discard(sender, number)
     return assemble(arrays, description[1], host_buffers)
 
 
-def _fetch_arrays(contents: Contents, sender: int, claimed: deque[int]) -> list[Any]:
-    arrays: list[Any] = [None] * sum(len(forms) for _, forms in contents)
+def unpack_from_host(contents: Contents, data: list[bytearray], inner: bytes, host_buffers: list[Any]) -> Any:
+    arrays, targets = _make_arrays(contents)
+    for target, snapshot in zip(targets, data, strict=True):
+        fill_from_host(target, snapshot)
+    return assemble(arrays, inner, host_buffers)
+
+
+def _make_arrays(contents: Contents) -> tuple[list[Any], list[Segments]]:
+    """Empty arrays in the order of their places, and the buffer that each parcel fills."""
+    arrays: list[Any] = [None] * sum([len(forms) for _, forms in contents])
+    targets = []
     for module, forms in contents:
         kind: Kind = KINDS[module]
         members = []
         for place, form in forms:
             arrays[place], member = kind.make(form)
             members.append(member)
-        parcels.fetch(Segments(members), sender, claimed)
-    parcels.arrays_received += len(arrays)
-    return arrays
+        targets.append(Segments(members))
+    return arrays, targets

@@ -16,12 +16,34 @@ class NoSnapshot(Exception):
     """The arrays have to stay in the pickle."""
 
 
-def take_snapshot(kind: Kind, device: int, members: list[Any]) -> Buffer:
-    """All their bytes in one array, complete on return."""
+def _describe(members: list[Any]) -> Buffer:
     try:
-        source = specs.describe(Segments(members), False, None)
+        return specs.describe(Segments(members), False, None)
     except (DeviceError, BufferError, ValueError) as error:
         raise NoSnapshot(str(error)) from error
+
+
+def _move_on_host(arrays: Buffer, snapshot: bytearray, gather: bool) -> None:
+    if arrays.nbytes:
+        poster.copy_whole(arrays, Region(), specs.describe(snapshot, True, None).address, gather, snapshot)
+
+
+def take_host_snapshot(members: list[Any]) -> bytearray:
+    source = _describe(members)
+    try:
+        _move_on_host(source, snapshot := bytearray(source.nbytes), True)
+    except DeviceError as error:
+        raise NoSnapshot(str(error)) from error
+    return snapshot
+
+
+def fill_from_host(target: Segments, snapshot: bytearray) -> None:
+    _move_on_host(specs.describe(target, True, None), snapshot, False)
+
+
+def take_snapshot(kind: Kind, device: int, members: list[Any]) -> Buffer:
+    """All their bytes in one array, complete on return."""
+    source = _describe(members)
     if not source.nbytes:
         return source
     source.refuse_capture()

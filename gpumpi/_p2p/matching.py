@@ -42,6 +42,7 @@ class Communicator:
     has_twin: bool  # the user also sends through the plain communicator, which nothing can hold back
     freed: bool
     claims: int  # by persistent requests
+    members: list[int] | None  # as ranks of `COMM_WORLD`, once all have been asked for
     within_world: bool | None
     any_tag: bool | None  # whether its hints allow the wildcard, once that has been asked
     queues: dict[int, SendQueue]
@@ -56,14 +57,22 @@ class Communicator:
         self.queues, self.held = {}, []
 
     def world_ranks(self, ranks: list[int] | None) -> list[int]:
-        """Of the group that messages go to. `MPI.UNDEFINED` for a process of another job."""
+        """Of the group that messages go to. `MPI.UNDEFINED` for a process of another job.
+
+        A library may search the whole job for each rank. So the list of all is kept, and must not be changed.
+        """
+        if self.members is not None:
+            return self.members if ranks is None else [self.members[rank] for rank in ranks]
         group = MPI.Intercomm(self.plain).Get_remote_group() if self.plain.Is_inter() else self.plain.Get_group()
         world = MPI.COMM_WORLD.Get_group()
         try:
-            return group.Translate_ranks(ranks, world)
+            found = group.Translate_ranks(ranks, world) if group != world else ranks or list(range(self.size))
         finally:
             group.Free()
             world.Free()
+        if ranks is None:
+            self.members = found
+        return found
 
     def is_within_world(self) -> bool:
         if self.within_world is None:

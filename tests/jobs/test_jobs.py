@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests import launching
+
 emulated = pytest.mark.emulated
 CORE = ["test_conformance.py", "test_ordering.py"]
 LAYOUTS = ["test_strided.py", "test_datatypes.py", "test_pieces.py"]
@@ -18,6 +20,16 @@ def test_whole_suite(launch):
 )
 def test_more_ranks(launch, ranks, env):
     assert " passed" in launch.suite("-m", "many_ranks", ranks=ranks, env=env).stdout
+
+
+@emulated
+@pytest.mark.parametrize("peer_access", [1, 0])
+def test_four_nodes_of_four_gpus(launch, long, peer_access):
+    if not long or not launching.is_hydra():
+        pytest.skip("needs --long, and an MPICH that pretends to have several nodes")
+    env = {"MPIR_CVAR_NUM_CLIQUES": 4, "EMULATOR_OWN_GPUS": 1, "EMULATOR_PEER_ACCESS": peer_access}
+    job = launch.suite("-m", "many_ranks", ranks=16, env=env | {"SECONDS_PER_TEST": 300}, timeout=1800)
+    assert " passed" in job.stdout
 
 
 @emulated

@@ -77,7 +77,7 @@ def on_two_hosts(launch, with_support, remote_shell, monkeypatch):
     def run(source, ranks_per_host, env):
         launcher, env = launching.mpiexec(), OVER_TCP | with_support | env
         hosts = ",".join(f"{host}:{ranks_per_host}" for host in HOSTS)
-        if "HYDRA" in subprocess.run([*launcher, "--version"], capture_output=True, text=True).stdout:
+        if launching.is_hydra():
             launcher += ["-launcher", "ssh", "-launcher-exec", str(remote_shell), "-hosts", hosts]
         else:
             launcher += ["--prtemca", "plm_ssh_agent", str(remote_shell), "--host", hosts]

@@ -3,7 +3,6 @@
 import itertools
 import json
 import signal
-import subprocess
 
 import pytest
 from hypothesis import given, settings
@@ -49,7 +48,7 @@ def test_a_sound_job_passes(launch):
 
 @emulated
 def test_two_nodes_whose_peer_copies_lose_data(launch):
-    if "HYDRA" not in subprocess.run([*launching.mpiexec(), "--version"], capture_output=True, text=True).stdout:
+    if not launching.is_hydra():
         pytest.skip("only MPICH can pretend to have several nodes")
     result = Result(launch, ranks=4, env=TWO_GPUS | {"MPIR_CVAR_NUM_CLIQUES": 2, "EMULATOR_LOSSY_PEERS": 1})
     assert result.status == 0, result.text + result.errors

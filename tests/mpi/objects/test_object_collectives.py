@@ -5,9 +5,10 @@ import mpi4py.util.pkl5
 import numpy as np
 import pytest
 
+import gpumpi
 from gpumpi import MPI
 from gpumpi._core.job import job
-from gpumpi._objects import parcels
+from gpumpi._objects import packing, parcels
 from gpumpi.util import pkl5
 from tests.mpi.support import LARGE, Counts, assert_holds, blank, device, pattern, transfer
 
@@ -57,6 +58,17 @@ def test_every_collective(world, name):
 @pytest.mark.parametrize("name", ["bcast", "alltoall", "allreduce", "scan"])
 def test_a_rank_may_call_through_plain_mpi4py(world, name):
     check(world, name, through=mpi4py.MPI.Intracomm(world) if world.rank == 1 else world)
+
+
+@pytest.mark.parametrize("name", ["bcast", "allgather"])
+@pytest.mark.parametrize("size", [0, 5000])
+@pytest.mark.parametrize("communicator", [MPI.Intracomm, pkl5.Intracomm])
+def test_for_many_readers_the_data_travels_in_the_pickle(world, monkeypatch, communicator, name, size):
+    monkeypatch.setattr(packing, "MOST_READERS", 0)
+    counts, expected = Counts(), call(mpi4py.MPI.Intracomm(world), name, np.array, 0, size)
+    assert plain(call(communicator(world), name, device, 0, size)) == plain(expected)
+    assert counts["objects", "sent"] == 0
+    assert world.rank or "objects: more than 0 ranks will load the pickle" in gpumpi.stats()["fallbacks"]
 
 
 @pytest.mark.parametrize("periodic", [False, True])

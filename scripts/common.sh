@@ -7,6 +7,16 @@ export PIP_DISABLE_PIP_VERSION_CHECK=1
 # Open MPI otherwise refuses to start in a container, or with more ranks than cores.
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+# Ranks that spin would starve each other on a machine with few cores.
+yield_when_idle() { export OMPI_MCA_mpi_yield_when_idle=1 PRTE_MCA_hwloc_default_binding_policy=none; }
+
+# What depends most on the MPI library and on Python: matching, datatypes, and the start and end of a job.
+CORE_TESTS=(
+    tests/jobs/test_jobs.py::test_whole_suite
+    tests/jobs/test_faults.py::test_every_order_of_ending_is_silent
+    tests/jobs/test_{differential,network,programs}.py
+    tests/unit/test_{awareness,typemap}.py
+)
 
 say() { echo "== $*"; }
 

@@ -85,6 +85,11 @@ def pickled(comm: Any, count: int, nbytes: int, iterations: int) -> float:
     return time
 
 
+def without_arrays(comm: Any, iterations: int) -> float:
+    message, peer = {"step": 1, "sizes": [(1, 2), (3, 4)]}, 1 - comm.rank
+    return one_way(comm, partial(comm.send, message, peer), partial(comm.recv, source=peer), iterations, REPEATS)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plain", action="store_true", help="time mpi4py instead of gpumpi")
@@ -103,6 +108,7 @@ def main() -> None:
         print_row(f"Probe and Recv, {name}", probed(comm, MPI.Status(), nbytes, options.plain, iterations))
     print_row("object, 100 arrays of 4 KiB", pickled(objects, 100, 4096, iterations))
     print_row(f"object, one of {options.large / MIB:g} MiB", pickled(objects, 1, options.large, min(iterations, 20)))
+    print_row("object without arrays", without_arrays(comm, iterations))
     end()
 
 

@@ -27,6 +27,7 @@ MODULES = [
     "test_cco_buf",
     "test_cco_nb_buf",
     "test_cco_vec",
+    "test_futures",
     "test_rma",
     "test_rma_nb",
     "test_io",
@@ -41,6 +42,7 @@ MODULES = [
     "test_cco_obj_inter",
     "test_cco_ngh_obj",
     "test_util_pkl5",
+    "test_util_pool",
     "test_p2p_buf_part",
     "test_file",
     "test_win",
@@ -49,6 +51,7 @@ CANNOT_PASS = {
     "test_msgspec.*.testNotContiguous": "expects a strided array to be refused; gpumpi sends it",
 }
 DEMOS = {"cupy": "demo/cuda-aware-mpi/use_cupy.py", "numba": "demo/cuda-aware-mpi/use_numba.py"}
+FUTURES = "demo/futures/test_futures.py"
 AS_RANK = "--as-rank"
 
 
@@ -74,6 +77,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--cupy", action="store_true", help="test CuPy arrays too")
     add("--numba", action="store_true", help="test Numba arrays too")
     add("--demos", action="store_true", help="also run use_cupy.py with --cupy, and use_numba.py with --numba")
+    add("--spawn", action="store_true", help="run test_futures with spawned workers too, which takes minutes")
     add("--mpiexec", type=shlex.split, default="mpiexec", metavar="COMMAND", help="the launcher, with its options")
     add("--timeout", type=float, default=900, metavar="SECONDS", help="for the whole run (default: 900)")
     add("--sdist", type=Path, metavar="PATH", help=f"mpi4py-{VERSION}.tar.gz, for a host without a network")
@@ -116,6 +120,12 @@ def plan(options: argparse.Namespace, source: Path) -> list[Run]:
     runner += [f"-x{pattern}" for pattern in (*CANNOT_PASS, *options.skip)]
     runs = [Run(Path(DEMOS[library]).name, 2, [DEMOS[library]]) for library in libraries if options.demos]
     for test in options.tests:
+        if test.partition(".")[0] == "test_futures":
+            # It lies apart from the others, and tests another kind of worker under each of these commands.
+            futures = [FUTURES, *filter(None, [test.partition(".")[2]]), *(f"-k{pattern}" for pattern in options.only)]
+            runs += [Run(f"{test}, spawned workers", 1, futures)] * options.spawn
+            runs.append(Run(f"{test}, shared pool", options.ranks, ["-m", "mpi4py.futures", *futures]))
+            continue
         module = source / "test" / f"{test.partition('.')[0]}.py"
         if not module.exists():
             sys.exit(f"mpi4py {VERSION} has no test module {module.stem}")
@@ -164,10 +174,13 @@ def restore_older_behaviour(with_cupy: bool) -> None:
 
 def run_as_rank(records: str, program: str, *arguments: str) -> None:
     """Under the launcher: run the program as if it had been named directly, and leave this rank's stats() behind."""
-    sys.argv = [program, *arguments]
+    sys.argv = [*arguments] if program == "-m" else [program, *arguments]
     restore_older_behaviour("--cupy" in arguments)
     try:
-        runpy.run_path(program, run_name="__main__")
+        if program == "-m":
+            runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(program, run_name="__main__")
     except SystemExit as end:
         if end.code:
             raise

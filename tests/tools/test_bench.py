@@ -348,7 +348,7 @@ ROWS_OF_PROGRAMS = {
         "outstanding.py --requests 2,5 --messages 1": 4,
         "idle.py --seconds 0.02": 4,
         "backlog.py --messages 3,30": 2,
-        "habits.py --large 1M -i 1": 6,
+        "habits.py --large 1M -i 1": 7,
         "stand_ins.py --sizes 16K -i 1": 6,
     },
     3: {"footprint.py --pair-sizes 64K": 1, "bcast.py --sizes 1K,300K -i 1": 2},

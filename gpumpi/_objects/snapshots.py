@@ -63,7 +63,7 @@ def take_snapshot(kind: Kind, device: int, members: list[Any]) -> Buffer:
 def _copy(source: Buffer, snapshot: Buffer) -> None:
     place = Region()
     place.gpu = snapshot.gpu
-    with progress:
-        if snapshot.stream != source.stream:  # a pool hands out memory that its stream may still be using
+    if snapshot.stream != source.stream:  # a pool hands out memory that its stream may still be using
+        with progress:
             poster.await_stream(snapshot)
-        poster.copy_whole(source, place, snapshot.address, True, snapshot)
+    poster.copy_whole(source, place, snapshot.address, True, snapshot)

@@ -1,5 +1,5 @@
 # cython: language_level=3
-"""Starts sends, receives and local copies. Every method but `pack` expects the engine's lock to be held."""
+"""Starts sends, receives and local copies. Every method but `copy_whole` expects the engine's lock to be held."""
 
 import cython
 from mpi4py import MPI

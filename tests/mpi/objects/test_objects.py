@@ -1,6 +1,7 @@
 """Device arrays inside the objects of lowercase sends and receives."""
 
 import pickle
+import signal
 import warnings
 
 import cupy
@@ -203,6 +204,31 @@ def test_a_sender_that_is_far_ahead_waits_for_its_receiver(comm, monkeypatch):
     else:
         for tag, size in [(2, 8), (0, LARGE), (1, LARGE)]:
             assert_holds(comm.recv(None, 0, tag), pattern(size))
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_an_interrupt_strands_nobody_and_later_objects_arrive(comm, victim):
+    """An interrupted send has sent nothing. An interrupted receive has used its pickle up, as in mpi4py."""
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    warm_up(comm)
+    first, second = (device(pattern(LARGE, seed)) for seed in range(2))
+    pass_on(comm, first)
+    await_release()
+    if comm.rank == victim:
+        previous = signal.signal(signal.SIGALRM, interrupt)
+        if victim:
+            comm.Probe(0)
+        with Gate(), pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            comm.recv(source=0) if victim else comm.send(first, 1)
+        signal.signal(signal.SIGALRM, previous)
+    elif victim:
+        comm.send(first, 1)
+    assert_holds(pass_on(comm, second), pattern(LARGE, 1))
+    await_release()
 
 
 def first_reduction(comm, kind):

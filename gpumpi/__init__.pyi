@@ -3,12 +3,14 @@ from typing import overload
 from mpi4py import MPI as _plain
 
 from gpumpi import MPI
+from gpumpi._api.queues import StreamQueue, on_stream
 from gpumpi._base.settings import SettingError
 from gpumpi._buffers.order import LayoutWarning, Ordered
 from gpumpi._buffers.segments import Segments
 from gpumpi._device.cuda import DeviceError
 from gpumpi._memory.pinned_arrays import empty_pinned
 from gpumpi._stats import stats
+from gpumpi._streams.status import QueueError
 
 __version__: str
 __all__ = [
@@ -16,9 +18,12 @@ __all__ = [
     "DeviceError",
     "LayoutWarning",
     "Ordered",
+    "QueueError",
     "Segments",
     "SettingError",
+    "StreamQueue",
     "empty_pinned",
+    "on_stream",
     "stats",
     "wrap",
 ]

@@ -36,6 +36,7 @@ from gpumpi._p2p.posting import poster
 from gpumpi._p2p.record import WIRE_VERSION
 from gpumpi._p2p.selection import selector
 from gpumpi._p2p.stalls import warn_of_stalls
+from gpumpi._streams.lifetime import queues
 
 
 class AfterExitHandlers:
@@ -149,6 +150,7 @@ class Runtime:
     def stop(self) -> None:
         if not job.started or os.getpid() != self.process:
             return
+        queues.close_all(self.aborting)
         if self.thread is not None:
             self.thread.stop()
         progress.enter()

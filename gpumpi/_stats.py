@@ -46,6 +46,11 @@ def stats() -> dict[str, Any]:
             "scratch": usage(pools.scratches.values(), 0),
             "user": usage([pools.user], 0),
         },
+        "queues": {
+            "links": dict(counters.queue_links),
+            "launches": counters.queue_launches,
+            "overlapped": counters.overlapped_launches,
+        },
         "spills": counters.spills,
         "mappings": {"open": mappings.open_count, "opened": counters.mappings_opened, "hits": counters.mapping_hits},
     }

@@ -1,6 +1,6 @@
 """The classes of `gpumpi.MPI` that are put together from the other modules here, and `gpumpi.wrap`."""
 
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from mpi4py import MPI
 
@@ -15,6 +15,7 @@ from gpumpi._api.substitution import Predefined, Replacing, adopt, adopt_results
 from gpumpi._objects.hook import route_methods
 from gpumpi._p2p.exchange import exchange
 from gpumpi._p2p.matching import communicators
+from gpumpi._streams.lifetime import queues
 
 FROM_HANDLES = ("fromhandle", "fromint", "f2py")
 AnyComm = TypeVar("AnyComm", bound=MPI.Comm)
@@ -32,6 +33,10 @@ class Comm(PointToPoint, Probes, Pickled, Predefined, MPI.Comm, metaclass=Replac
         super().Set_info(info)
         if (communicator := communicators.find(self)) is not None:
             communicator.any_tag = None
+
+    def Abort(self, errorcode: int = 0) -> NoReturn:
+        queues.abort()
+        super().Abort(errorcode)
 
     def Disconnect(self) -> None:
         exchange.flush(self)

@@ -9,6 +9,7 @@ from mpi4py import MPI
 from gpumpi._api.substitution import Predefined, Replacing, adopt_results
 from gpumpi._core.completion import BUFFER, PEEK, PICKLE, Completion, Style, completion
 from gpumpi._library.calls import mpi
+from gpumpi._streams.messages import start_queued, wait_for_queued
 
 _completion: Completion = completion
 _BUFFER: Style = BUFFER
@@ -53,7 +54,7 @@ class Request(Predefined, MPI.Request, metaclass=Replacing):
 
     @classmethod
     def Waitall(cls, requests: Requests, statuses: Statuses = None) -> Any:
-        return _completion.wait_all(requests, statuses, _BUFFER)
+        return _completion.wait_all(wait_for_queued(requests, statuses), statuses, _BUFFER)
 
     @classmethod
     def waitall(cls, requests: Requests, statuses: Statuses = None) -> Any:
@@ -147,7 +148,7 @@ class Prequest(Request, MPI.Prequest):
 
     @classmethod
     def Startall(cls, requests: Sequence[MPI.Prequest]) -> None:
-        _completion.start_all(requests)
+        _completion.start_all(start_queued(requests))
 
 
 class Grequest(Request, MPI.Grequest):

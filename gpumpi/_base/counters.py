@@ -35,10 +35,14 @@ class Counters:
     spills: int
     mappings_opened: int
     mapping_hits: int
+    queue_links: dict[str, int]
+    queue_launches: int
+    overlapped_launches: int
 
     def __init__(self) -> None:
         self.sent = {name: Tally() for name in PROTOCOL_NAMES}
         self.received = {name: Tally() for name in PROTOCOL_NAMES}
+        self.queue_links = dict.fromkeys(("p2p", "shared", "proxy", "self"), 0)
         self.fallbacks = {}
         self.collectives = dict.fromkeys(("staged", "aware", "fan_out", "p2p", "exchange", "shares"), 0)
         self.left_to_library = {}

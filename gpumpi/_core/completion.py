@@ -171,7 +171,7 @@ class Completion:
     def operation_of(self, request: object) -> Operation | None:
         """None for a request that is null or mpi4py's own."""
         if type(request) is not self.request_class and not isinstance(request, _Request):
-            raise TypeError(f"expected an MPI.Request, got {type(request).__name__}")
+            raise TypeError(f"expected an MPI.Request, got {type(request).__name__}{getattr(request, 'advice', '')}")
         payload = _mpi.live_payload(request)
         if payload is None and type(request) is self.request_class:
             return None

@@ -94,7 +94,7 @@ class Gpu:
 
     def __init__(self, ordinal: int) -> None:
         # Only a process that uses a GPU pays for importing what finds NVRTC.
-        from gpumpi._device.kernels.registry import load_kernels
+        from gpumpi._device.kernels.registry import SOURCES, load_kernels
 
         self.ordinal = ordinal
         self.hardware = cuda.describe(ordinal)
@@ -106,7 +106,7 @@ class Gpu:
         self.spare_events, self.kernels = Stack(), {}
         _gate.pass_through("loading the kernels")
         try:
-            self.kernels = load_kernels(self.context, self.hardware.architecture)
+            self.kernels = load_kernels(self.context, self.hardware.architecture, SOURCES)
             self.few_kernel, self.many_kernel = self.kernels["move_few"], self.kernels["move_many"]
         except cuda.DeviceError as error:
             self.missing_kernel = str(error)

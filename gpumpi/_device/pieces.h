@@ -48,16 +48,6 @@ static inline int append_range(Pieces *list, const Piece *source, i64 skip, i64 
     return 1;
 }
 
-/* A message is a row of parts, each of which keeps its offset in the message in `flat`. */
-static inline const Piece *part_at(const Piece *parts, i64 count, i64 offset) {
-    while (count > 1) {
-        i64 half = count / 2;
-        if (parts[half].flat <= offset) parts += half, count -= half;
-        else count = half;
-    }
-    return parts;
-}
-
 static inline int append_message(Pieces *list, i64 parts, i64 count, i64 offset, i64 length, i64 flat, int gather) {
     i64 count_before = list->count, bytes_before = list->bytes;
     for (const Piece *part = part_at((const Piece *)parts, count, offset); length; part++) {

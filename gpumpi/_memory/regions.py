@@ -82,6 +82,10 @@ class Region:
     def pin(self, gpu: Gpu | None) -> None:
         """Registers host memory with CUDA. If that is refused, it stays usable as pageable memory."""
 
+    def register(self, gpu: Gpu) -> None:
+        """For host memory that is of no use unless a kernel can reach it."""
+        raise NotImplementedError
+
     def close(self) -> None:
         """Gives the memory back. With CUDA involved, this may wait for the whole device."""
 
@@ -98,11 +102,14 @@ class HostRegion(Region):
         if gpu is None or self.pinned or self.refused or not settings.register:
             return
         try:
-            gpu.register(self.address, self.size)
-            self.pinned, self.registrar = True, gpu
+            self.register(gpu)
         except DeviceError as error:
             self.refused = not isinstance(error, HeldBack)
             counters.fall_back("registration", error)
+
+    def register(self, gpu: Gpu) -> None:
+        gpu.register(self.address, self.size)
+        self.pinned, self.registrar = True, gpu
 
     def close(self) -> None:
         if self.registrar is not None:

@@ -8,7 +8,13 @@
 #define GPUMPI_INLINE static inline
 #endif
 
+/* The memory at an address. An emulated GPU defines this to check the access. */
+#ifndef REACH
+#define REACH(Type, address, bytes) ((Type *)(address))
+#endif
+
 typedef long long i64;
+typedef unsigned long long u64;
 
 enum { MAX_AXES = 4 };
 
@@ -82,6 +88,16 @@ typedef struct {
     Piece layout; /* of the whole receive buffer; written before the launch */
 } Mailbox;
 
+/* A message is a row of parts, each of which keeps its offset in the message in `flat`. */
+GPUMPI_INLINE const Piece *part_at(const Piece *parts, i64 count, i64 offset) {
+    while (count > 1) {
+        i64 half = count / 2;
+        if (parts[half].flat <= offset) parts += half, count -= half;
+        else count = half;
+    }
+    return parts;
+}
+
 /* The address of packed byte `at`; `*stretch` gets how many bytes lie contiguous from there. */
 GPUMPI_INLINE i64 locate(const Piece *piece, i64 at, i64 *stretch) {
     i64 element = at / piece->block, within = at - element * piece->block;
@@ -96,7 +112,7 @@ GPUMPI_INLINE i64 locate(const Piece *piece, i64 at, i64 *stretch) {
         *stretch = piece->block - within;
         return address + within;
     }
-    const Run *runs = (const Run *)piece->runs;
+    const Run *runs = REACH(const Run, piece->runs, sizeof(Run));
     int low = 0, high = piece->run_count;
     while (high - low > 1) {
         int middle = low + (high - low) / 2;

@@ -123,6 +123,16 @@ static void cuStreamWriteValue32(void *handle, Address address, uint32_t value, 
             }});
 }
 
+static void cuStreamWaitValue32(void *handle, Address address, uint32_t value, unsigned flags) {
+    constexpr unsigned EQUAL = 1;
+    current();
+    require(find(address) && address % 4 == 0 && flags == EQUAL, INVALID_VALUE);
+    enqueue(stream_of(handle), {nullptr, [=, id = find(address)->id] {
+                check_unchanged({address, 4}, id);
+                return __atomic_load_n((uint32_t *)bytes_at(address), __ATOMIC_ACQUIRE) == value;
+            }});
+}
+
 static void cuMemsetD32Async(Address address, uint32_t value, size_t count, void *handle) {
     for (size_t i = 0; i < count; i++) cuStreamWriteValue32(handle, address + 4 * i, value, 0);
 }

@@ -1,6 +1,7 @@
 // A stand-in libcuda.so.1: the table of entry points, the count of calls, and injected failures.
 #include "copies.h"
 #include "graphs.h"
+#include "links.h"
 
 struct Failure {
     std::string name;  // "*" stands for every call
@@ -99,6 +100,7 @@ static const auto &entries = *new std::vector<Entry>{
     ENTRY(cuStreamCreate), ENTRY(cuStreamCreateWithPriority), ENTRY(cuStreamDestroy), ENTRY(cuStreamGetCtx),
     ENTRY(cuStreamQuery), ENTRY(cuStreamSynchronize), ENTRY(cuStreamWaitEvent), ENTRY(cuStreamWriteValue32),
     ENTRY(cuStreamBeginCapture), ENTRY(cuStreamEndCapture), ENTRY(cuStreamIsCapturing),
+    ENTRY(cuStreamGetCaptureInfo), ENTRY(cuStreamGetId), ENTRY(cuStreamWaitValue32),
     ENTRY(cuThreadExchangeStreamCaptureMode),
     ENTRY(cuEventCreate), ENTRY(cuEventRecord), ENTRY(cuEventQuery), ENTRY(cuEventSynchronize), ENTRY(cuEventDestroy),
 
@@ -116,9 +118,10 @@ static const auto &entries = *new std::vector<Entry>{
     ENTRY_AS(cuMemcpyBatchAsync, cuMemcpyBatchAsync_v2, 13000, INIT),
     ENTRY_AS(cuMemcpyBatchAsync, cuMemcpyBatchAsync, 12080, INIT),
 
-    ENTRY(cuModuleLoadData), ENTRY(cuModuleUnload), ENTRY(cuModuleGetFunction), ENTRY(cuLaunchKernel),
+    ENTRY(cuModuleLoadData), ENTRY(cuModuleUnload), ENTRY(cuModuleGetFunction), ENTRY(cuLaunchKernel), ENTRY(cuLaunchKernelEx),
     ENTRY(cuGraphCreate), ENTRY(cuGraphAddKernelNode), ENTRY(cuGraphInstantiateWithFlags), ENTRY(cuGraphLaunch),
-    ENTRY(cuGraphExecKernelNodeSetParams),
+    ENTRY(cuGraphExecKernelNodeSetParams), ENTRY(cuGraphDestroy), ENTRY_AS(cuGraphExecDestroy, cuGraphDestroy, 0, INIT),
+    ENTRY(cuUserObjectCreate), ENTRY(cuGraphRetainUserObject),
 
     ENTRY(emulatorCopy), ENTRY(emulatorGate), EARLY(emulatorLimitMemory),
     EARLY(emulatorFail), EARLY(emulatorCalls), EARLY(emulatorInjected),

@@ -1,4 +1,4 @@
-// Graphs of one node, which is the standby kernel or the copy kernel.
+// Captured graphs, and graphs of one node, which is the standby kernel or the copy kernel.
 #pragma once
 #include "kernels.h"
 
@@ -6,6 +6,7 @@ struct Graph {
     Graph *origin;  // Of an executable graph. It also serves as the handle of the node.
     Function *function;
     Index grid;
+    std::shared_ptr<Recording> recording;  // If it was captured.
     union {
         Address mailbox;
         ManyEntries entries;
@@ -23,6 +24,66 @@ static const long STANDBY_US = option("EMULATOR_STANDBY_US", 2000);
 
 static void cuGraphCreate(Graph **graph, unsigned) { graphs.insert(*graph = new Graph{}); }
 
+static void cuGraphDestroy(Graph *graph) {
+    require(graphs.erase(graph), INVALID_VALUE);
+    delete graph;
+}
+
+static Graph *graph_in_capture;
+
+static void cuStreamBeginCapture(void *handle, int) {
+    static uint64_t captures;
+    require(!capturing && Address(handle) > LEGACY, CAPTURE_UNSUPPORTED);
+    capturing = stream_of(handle), capture_spoilt = false, frontiers[capturing] = {};
+    cuGraphCreate(&graph_in_capture, 0);
+    graph_in_capture->recording = recording = std::make_shared<Recording>(Recording{++captures});
+}
+
+static void cuStreamEndCapture(void *handle, Graph **graph) {
+    require(stream_of(handle) == capturing, INVALID_VALUE);
+    std::set<size_t> joined(frontiers[capturing].begin(), frontiers[capturing].end());
+    for (auto &[operation, dependencies] : recording->nodes) joined.insert(dependencies.begin(), dependencies.end());
+    bool whole = joined.size() == recording->nodes.size();
+    capturing = nullptr, frontiers.clear(), recording.reset(), *graph = graph_in_capture;
+    if (capture_spoilt || !whole) cuGraphDestroy(*graph), *graph = nullptr;
+    require(!capture_spoilt, CAPTURE_INVALIDATED);
+    require(whole, CAPTURE_UNJOINED);
+}
+
+static void cuStreamGetCaptureInfo(void *handle, int *status, uint64_t *id, Graph **graph, const size_t **nodes, size_t *count) {
+    cuStreamIsCapturing(handle, status);
+    if (*status != 1) return;
+    Nodes &frontier = frontiers[stream_of(handle)];
+    *id = recording->id, *graph = graph_in_capture, *nodes = frontier.data(), *count = frontier.size();
+}
+
+static void cuUserObjectCreate(std::shared_ptr<void> **object, void *argument, void (*destroy)(void *), unsigned references, unsigned) {
+    require(references == 1, INVALID_VALUE);
+    *object = new std::shared_ptr<void>(argument, destroy);
+}
+
+static void cuGraphRetainUserObject(Graph *graph, std::shared_ptr<void> *object, unsigned references, unsigned moves) {
+    require(graphs.count(graph) && graph->recording && references == 1 && moves, INVALID_VALUE);
+    graph->recording->objects.push_back(*object);
+    delete object;
+}
+
+// Each branch gets a stream of its own, so that nodes which do not depend on each other run in any order.
+static void replay(const std::shared_ptr<Recording> &graph, Stream *stream) {
+    enqueue(stream, {});
+    std::vector<Mark> start{stream->end()}, ends;
+    for (auto [operation, dependencies] : graph->nodes) {
+        operation.after = start;
+        for (size_t node : dependencies) operation.after.push_back(ends[node]);
+        Mark &last = operation.after.back();
+        bool continues = !dependencies.empty() && last.count == last.stream->end().count;
+        auto branch = continues ? last.stream : std::make_shared<Stream>(stream->context, false);
+        enqueue(branch.get(), operation);
+        ends.push_back(branch->end());
+    }
+    enqueue(stream, {[graph] {}, nullptr, ends});
+}
+
 static void set_kernel(Graph *graph, const KernelNode *kernel) {
     require(functions.count(kernel->function) && kernel->function->name != "move_few", INVALID_HANDLE);
     bool standby = kernel->function->name == "stand_by";
@@ -39,7 +100,7 @@ static void cuGraphAddKernelNode(void **node, Graph *graph, void *, size_t depen
 }
 
 static void cuGraphInstantiateWithFlags(Graph **executable, Graph *graph, uint64_t) {
-    require(graphs.count(graph) && graph->function, INVALID_VALUE);
+    require(graphs.count(graph) && (graph->function || graph->recording), INVALID_VALUE);
     graphs.insert(*executable = new Graph(*graph));
     (*executable)->origin = graph;
 }
@@ -73,7 +134,9 @@ static void run_standby(Context *context, Index grid, Mailbox *mailbox, bool too
 static void cuGraphLaunch(Graph *graph, void *handle) {
     Stream *stream = stream_of(handle);
     Context *context = stream->context;
-    require(graphs.count(graph) && graph->origin && graph->function->context == context, INVALID_VALUE);
+    require(graphs.count(graph) && graph->origin, INVALID_VALUE);
+    if (graph->recording) return replay(graph->recording, stream);
+    require(graph->function->context == context, INVALID_VALUE);
     if (graph->function->name == "move_many") return launch_grid(move_many, &graph->entries, stream, graph->grid);
     auto *mailbox = (Mailbox *)reach(context, graph->mailbox, sizeof(Mailbox), 8);
     auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(labs(STANDBY_US));

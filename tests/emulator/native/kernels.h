@@ -26,6 +26,18 @@ static unsigned atomicInc(unsigned *word, unsigned limit) {
 
 static unsigned atomicAdd(unsigned *word, unsigned value) { return (*word += value) - value; }
 
+static unsigned atomicOr(unsigned *word, unsigned value) { return std::exchange(*word, *word | value); }
+static unsigned atomicMin(unsigned *word, unsigned value) { return std::exchange(*word, std::min(*word, value)); }
+static unsigned atomicCAS(unsigned *word, unsigned old, unsigned value) { return std::exchange(*word, *word == old ? value : *word); }
+static int __syncthreads_or(int value) { return value; }
+static int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+
+// For the link kernel, whose addresses are checked as it goes. links.h has the rest.
+static long long *shared_memory;
+static void let_others_run();
+static long long reach_from_block(long long address, long long length);
+#define REACH(Type, address, bytes) ((Type *)reach_from_block(address, bytes))
+
 struct alignas(16) ulonglong2 {
     unsigned long long x, y;
 };
@@ -38,10 +50,13 @@ template <typename Word> static void __stcs(Word *word, Word value) { *word = va
 #define __shared__
 #define __CUDA_ARCH__ 0
 #define __align__(bytes) alignas(bytes)
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
+#define __forceinline__
+#define __noinline__
 #include "copy.cu"
 #undef __device__
 #define __device__
+#include "link.cu"
 #include "reduce.cu"
 
 struct Function {
@@ -50,7 +65,7 @@ struct Function {
 };
 
 struct Module {
-    Function kernels[4];
+    std::vector<Function> kernels;
 };
 
 static auto &modules = immortal<std::set<Module *>>();
@@ -132,13 +147,15 @@ template <typename Entries> static void run_grid(void (*kernel)(Entries), Entrie
 static void cuModuleLoadData(Module **module, const void *image) {
     require(image, INVALID_VALUE);
     drain(current());
-    modules.insert(*module = new Module{{{current(), "move_few"}, {current(), "move_many"}, {current(), "stand_by"}, {current(), "reduce_rows"}}});
+    modules.insert(*module = new Module);
+    for (const char *name : {"move_few", "move_many", "stand_by", "reduce_rows", "advance_links"})
+        (*module)->kernels.push_back({current(), name});
     for (Function &kernel : (*module)->kernels) functions.insert(&kernel);
 }
 
 static void cuModuleUnload(Module *module) {
     require(modules.erase(module), INVALID_HANDLE);
-    drain(module->kernels->context);
+    drain(module->kernels[0].context);
     for (Function &kernel : module->kernels) functions.erase(&kernel);
     delete module;
 }
@@ -167,13 +184,15 @@ static void launch_reduction(const void *argument, Stream *stream, Index grid) {
     }});
 }
 
+static void launch_links(const void *argument, Stream *stream, unsigned blocks, unsigned shared_bytes);
+
 static void check_shape(const unsigned (&grid)[3], const unsigned (&block)[3]) {
     require(grid[0] >= 1 && grid[0] <= INT32_MAX && grid[1] >= 1 && grid[1] <= 65535 && grid[2] == 1, INVALID_VALUE);
     require(block[0] >= 1 && block[0] <= 512 && block[1] == 1 && block[2] == 1, INVALID_VALUE);
 }
 
 static void cuLaunchKernel(Function *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                           unsigned block_y, unsigned block_z, unsigned, void *handle, void **arguments, void **extra) {
+                           unsigned block_y, unsigned block_z, unsigned shared_bytes, void *handle, void **arguments, void **extra) {
     Context *context = current();
     Stream *stream = stream_of(handle);
     require(functions.count(function) && function->context == context && stream->context == context, INVALID_HANDLE);
@@ -183,7 +202,19 @@ static void cuLaunchKernel(Function *function, unsigned grid_x, unsigned grid_y,
     for (; extra && extra[0]; extra += 2)
         if (Address(extra[0]) == BUFFER_POINTER) argument = extra[1];
     require(argument && function->name != "stand_by", INVALID_VALUE);
+    if (function->name == "advance_links") return launch_links(argument, stream, grid_x, shared_bytes);
     if (function->name == "reduce_rows") launch_reduction(argument, stream, {grid_x, grid_y});
     else if (function->name == "move_many") launch_grid(move_many, argument, stream, {grid_x, grid_y});
     else launch_grid(move_few, argument, stream, {grid_x, grid_y});
+}
+
+struct LaunchConfig {
+    unsigned grid[3], block[3], shared_bytes;
+    void *stream;
+};
+
+// A kernel that may start early starts in its turn here.
+static void cuLaunchKernelEx(const LaunchConfig *config, Function *function, void **arguments, void **extra) {
+    auto &[grid, block, shared_bytes, stream] = *config;
+    cuLaunchKernel(function, grid[0], grid[1], grid[2], block[0], block[1], block[2], shared_bytes, stream, arguments, extra);
 }

@@ -15,21 +15,33 @@ struct Operation {
     std::vector<Mark> after;
 };
 
+static uint64_t streams_made;
+
 struct Stream : std::enable_shared_from_this<Stream> {
     Context *context;
     bool blocking;
     std::deque<Operation> queue;
-    uint64_t finished = 0;
+    uint64_t finished = 0, id = ++streams_made;
     Stream(Context *context, bool blocking) : context(context), blocking(blocking) {}
     Mark end() { return {shared_from_this(), finished + queue.size()}; }
 };
 
 bool Mark::reached() const { return !stream || stream->finished >= count; }
 
+using Nodes = std::vector<size_t>;  // By their places in a recording.
+
+// What a capture has kept. Its user objects go with the last graph, instance or launch that has it.
+struct Recording {
+    uint64_t id;
+    std::vector<std::pair<Operation, Nodes>> nodes;  // Each with those that it depends on.
+    std::vector<std::shared_ptr<void>> objects;
+};
+
 struct Event {
     Context *context;
     Mark mark;
-    bool captured = false;
+    uint64_t capture = 0;
+    Nodes frontier = {};
 };
 
 static auto &streams = immortal<std::map<void *, std::shared_ptr<Stream>>>();
@@ -51,9 +63,10 @@ static Stream *stream_of(void *handle) {
     return stream.get();
 }
 
-// One capture at a time, in the global mode. It keeps no work: it only finds out what would spoil it.
+// One capture at a time, in the global mode.
 static Stream *capturing;
-static auto &drawn_into_capture = immortal<std::set<Stream *>>();
+static auto &recording = immortal<std::shared_ptr<Recording>>();
+static auto &frontiers = immortal<std::map<Stream *, Nodes>>();  // Of the streams that take part in it.
 static bool capture_spoilt;
 static thread_local int capture_mode;
 
@@ -75,7 +88,7 @@ static void check_unsafe_call() {
 static Stream *awaitable(void *handle) {
     Stream *stream = stream_of(handle);
     check_unsafe_call();
-    spoil_capture_if(stream == capturing, CAPTURE_UNSUPPORTED);
+    spoil_capture_if(frontiers.count(stream), CAPTURE_UNSUPPORTED);
     spoil_capture_if(joins_capture(stream), CAPTURE_IMPLICIT);
     return stream;
 }
@@ -141,7 +154,12 @@ static std::vector<Mark> predecessors(Stream *stream) {
 
 static void enqueue(Stream *stream, Operation operation) {
     spoil_capture_if(joins_capture(stream), CAPTURE_IMPLICIT);
-    if (stream == capturing) return;
+    if (frontiers.count(stream)) {
+        require(!capture_spoilt, CAPTURE_INVALIDATED);
+        recording->nodes.push_back({std::move(operation), frontiers[stream]});
+        frontiers[stream] = {recording->nodes.size() - 1};
+        return;
+    }
     [[maybe_unused]] static bool started = (std::thread(work).detach(), true);
     for (Mark &mark : predecessors(stream))
         if (mark.stream.get() != stream) operation.after.push_back(mark);
@@ -188,17 +206,11 @@ static void cuStreamDestroy(void *handle) {
 }
 
 static void cuStreamGetCtx(void *handle, Context **context) { *context = stream_of(handle)->context; }
-static void cuStreamBeginCapture(void *handle, int) { capturing = stream_of(handle), capture_spoilt = false; }
-
-static void cuStreamEndCapture(void *handle, void **graph) {
-    require(stream_of(handle) == capturing, INVALID_VALUE);
-    capturing = nullptr, drawn_into_capture.clear(), *graph = nullptr;
-    require(!capture_spoilt, CAPTURE_INVALIDATED);
-}
+static void cuStreamGetId(void *handle, uint64_t *id) { *id = stream_of(handle)->id; }
 
 static void cuStreamIsCapturing(void *handle, int *status) {
     require(!joins_capture(stream_of(handle)), CAPTURE_IMPLICIT);
-    *status = stream_of(handle) == capturing || drawn_into_capture.count(stream_of(handle));
+    *status = !frontiers.count(stream_of(handle)) ? 0 : capture_spoilt ? 2 : 1;
 }
 
 static void cuThreadExchangeStreamCaptureMode(int *mode) { std::swap(*mode, capture_mode); }
@@ -206,15 +218,23 @@ static void cuStreamQuery(void *handle) { poll(predecessors(awaitable(handle)));
 static void cuStreamSynchronize(void *handle) { wait_for(predecessors(awaitable(handle))); }
 
 static void cuStreamWaitEvent(void *handle, Event *event, unsigned) {
-    if (checked(event)->captured && capturing) drawn_into_capture.insert(stream_of(handle));
-    else enqueue(stream_of(handle), {nullptr, nullptr, {checked(event)->mark}});
+    Stream *stream = stream_of(handle);
+    if (checked(event)->capture) {
+        require(capturing && event->capture == recording->id, INVALID_VALUE);
+        Nodes &frontier = frontiers[stream];
+        for (size_t node : event->frontier)
+            if (!std::count(frontier.begin(), frontier.end(), node)) frontier.push_back(node);
+        return;
+    }
+    spoil_capture_if(frontiers.count(stream), CAPTURE_ISOLATION);
+    enqueue(stream, {nullptr, nullptr, {event->mark}});
 }
 
 static void cuEventCreate(Event **event, unsigned) { events.insert(*event = new Event{current()}); }
 
 static void cuEventQuery(Event *event) {
     check_unsafe_call();
-    spoil_capture_if(checked(event)->captured, CAPTURED_EVENT);
+    spoil_capture_if(checked(event)->capture, CAPTURED_EVENT);
     poll({event->mark});
 }
 
@@ -223,8 +243,9 @@ static void cuEventSynchronize(Event *event) { wait_for({checked(event)->mark});
 static void cuEventRecord(Event *event, void *handle) {
     Stream *stream = stream_of(handle);
     require(checked(event)->context == stream->context, INVALID_HANDLE);
+    if (frontiers.count(stream)) return void(*event = {event->context, {}, recording->id, frontiers[stream]});
     enqueue(stream, {});
-    event->mark = stream->end(), event->captured = stream == capturing;
+    *event = {event->context, stream->end()};
 }
 
 static void cuEventDestroy(Event *event) {

@@ -103,6 +103,19 @@ class Event:
         return _is_done("cuEventQuery", self.ptr)
 
 
+class Graph:
+    def __init__(self, graph):
+        self.graph, self.graphExec = graph, fetch("cuGraphInstantiateWithFlags", graph, 0)
+
+    def __del__(self, status_of=status_of):
+        status_of("cuGraphDestroy", self.graph)
+        status_of("cuGraphExecDestroy", self.graphExec)
+
+    def launch(self, stream=None):
+        activate()
+        call("cuGraphLaunch", self.graphExec, (stream or get_current_stream()).ptr)
+
+
 class Stream:
     def __init__(self, null=False, non_blocking=False, ptds=False):
         self._outer = []
@@ -135,8 +148,14 @@ class Stream:
         call("cuStreamBeginCapture", self.ptr, 0)
 
     def end_capture(self):
-        """Raises if the capture was spoilt. There is no graph to launch."""
-        call("cuStreamEndCapture", self.ptr, ctypes.byref(ctypes.c_void_p()))
+        graph = ctypes.c_int64()
+        call("cuStreamEndCapture", self.ptr, ctypes.byref(graph))
+        return Graph(graph.value)
+
+    def is_capturing(self):
+        status = ctypes.c_int()
+        call("cuStreamIsCapturing", self.ptr, ctypes.byref(status))
+        return bool(status.value)
 
     def record(self, event=None):
         event = event or Event()

@@ -1,0 +1,156 @@
+# cython: language_level=3
+"""`gpumpi.on_stream`: a communicator's calls, queued on a CUDA stream."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import cython
+from mpi4py import MPI
+from mpi4py.MPI import ANY_SOURCE, PROC_NULL, SUM
+
+from gpumpi._api.substitution import Mixin
+from gpumpi._core.job import job
+from gpumpi._streams import collectives as kinds
+from gpumpi._streams.collectives import Collectives
+from gpumpi._streams.lifetime import Queue, queues
+from gpumpi._streams.messages import Messages, refuse_status
+
+_PROC_NULL: int = PROC_NULL
+_ALLREDUCE: int = kinds.ALLREDUCE
+_REDUCE_SCATTER: int = kinds.REDUCE_SCATTER
+_ALLGATHER: int = kinds.ALLGATHER
+_ALLTOALL: int = kinds.ALLTOALL
+_BCAST: int = kinds.BCAST
+
+
+def _messages(queue: Any) -> Messages:
+    return cython.cast(Messages, queue._messages)
+
+
+def _collectives(queue: Any) -> Collectives:
+    return cython.cast(Collectives, queue._collectives)
+
+
+class StreamQueue(Mixin):
+    """Each call returns once it is queued on the current stream, or on `stream`, and may be captured in a CUDA graph.
+
+    A receive that names no tag takes its source's next message.
+    """
+
+    __slots__ = ("__weakref__", "_collectives", "_messages", "_queue", "rank", "size")
+
+    def __init__(self, queue: Queue) -> None:
+        self._queue, self.rank, self.size = queue, queue.sequencer.rank, queue.sequencer.size
+        self._messages, self._collectives = Messages(queue.call, self.size), Collectives(queue.call, queue.sequencer)
+
+    def Get_rank(self) -> int:
+        return self.rank
+
+    def Get_size(self) -> int:
+        return self.size
+
+    def route(self, rank: int) -> str:
+        """How data travels to that rank: by "p2p", "shared" or "proxy", or "self"."""
+        return self._queue.routes.route_to(range(self.size).index(rank))
+
+    def Send(self, buf: Any, dest: int, tag: int = 0, *, stream: Any = None) -> None:
+        _messages(self).exchange(buf, dest, tag, None, _PROC_NULL, None, stream)
+
+    def Recv(
+        self, buf: Any, source: int = ANY_SOURCE, tag: int | None = None, status: None = None, *, stream: Any = None
+    ) -> None:
+        refuse_status(status)
+        _messages(self).exchange(None, _PROC_NULL, None, buf, source, tag, stream)
+
+    def Sendrecv(
+        self,
+        sendbuf: Any,
+        dest: int,
+        sendtag: int = 0,
+        recvbuf: Any = None,
+        source: int = ANY_SOURCE,
+        recvtag: int | None = None,
+        status: None = None,
+        *,
+        stream: Any = None,
+    ) -> None:
+        refuse_status(status)
+        _messages(self).exchange(sendbuf, dest, sendtag, recvbuf, source, recvtag, stream)
+
+    def Isend(self, buf: Any, dest: int, tag: int = 0, *, stream: Any = None) -> Any:
+        return _messages(self).request(buf, dest, tag, True, False, stream)
+
+    def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int | None = None, *, stream: Any = None) -> Any:
+        return _messages(self).request(buf, source, tag, False, False, stream)
+
+    def Send_init(self, buf: Any, dest: int, tag: int = 0, *, stream: Any = None) -> Any:
+        return _messages(self).request(buf, dest, tag, True, True, stream)
+
+    def Recv_init(self, buf: Any, source: int = ANY_SOURCE, tag: int | None = None, *, stream: Any = None) -> Any:
+        return _messages(self).request(buf, source, tag, False, True, stream)
+
+    def Barrier(self, *, stream: Any = None) -> None:
+        _collectives(self).run(kinds.BARRIER, None, None, None, 0, False, stream)
+
+    def Bcast(self, buf: Any, root: int = 0, *, stream: Any = None) -> None:
+        _collectives(self).run(_BCAST, buf, None, None, root, False, stream)
+
+    def Reduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = SUM, root: int = 0, *, stream: Any = None) -> None:
+        _collectives(self).run(kinds.REDUCE, sendbuf, recvbuf, op, root, False, stream)
+
+    def Allreduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = SUM, *, stream: Any = None) -> None:
+        _collectives(self).run(_ALLREDUCE, sendbuf, recvbuf, op, 0, False, stream)
+
+    def Reduce_scatter_block(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = SUM, *, stream: Any = None) -> None:
+        _collectives(self).run(_REDUCE_SCATTER, sendbuf, recvbuf, op, 0, False, stream)
+
+    def Allgather(self, sendbuf: Any, recvbuf: Any, *, stream: Any = None) -> None:
+        _collectives(self).run(_ALLGATHER, sendbuf, recvbuf, None, 0, False, stream)
+
+    def Allgatherv(self, sendbuf: Any, recvbuf: Any, *, stream: Any = None) -> None:
+        _collectives(self).run(_ALLGATHER, sendbuf, recvbuf, None, 0, True, stream)
+
+    def Alltoall(self, sendbuf: Any, recvbuf: Any, *, stream: Any = None) -> None:
+        _collectives(self).run(_ALLTOALL, sendbuf, recvbuf, None, 0, False, stream)
+
+    def Alltoallv(self, sendbuf: Any, recvbuf: Any, *, stream: Any = None) -> None:
+        _collectives(self).run(_ALLTOALL, sendbuf, recvbuf, None, 0, True, stream)
+
+    def synchronize(self, *, stream: Any = None) -> None:
+        """Waits for the queue's calls and for the current stream, and raises what has gone wrong in them."""
+        self._queue.synchronize(stream)
+
+    def Free(self) -> None:
+        """Collective. It waits for the GPU, and abandons the calls that no rank has matched."""
+        if self._queue not in queues.live:
+            raise RuntimeError("the queue has been freed")
+        try:
+            self._queue.close()
+        finally:
+            queues.release_retired()
+
+    def free(self) -> None:
+        if self._queue in queues.live:
+            self.Free()
+
+
+def refusal(name: str) -> Callable[..., NoReturn]:
+    def refuse(self: object, *arguments: object, **keywords: object) -> NoReturn:
+        raise NotImplementedError(f"a queue has no {name}: call that on the communicator, after queue.synchronize()")
+
+    return refuse
+
+
+for name in dir(MPI.Intracomm):
+    if callable(getattr(MPI.Intracomm, name)) and not name.startswith("_") and not hasattr(StreamQueue, name):
+        setattr(StreamQueue, name, refusal(name))
+StreamQueue.__module__ = "gpumpi"
+
+
+def on_stream(comm: MPI.Intracomm, *, stream: Any = None) -> StreamQueue:
+    """Collective. A queue for the current GPU, whose calls match only its own. `stream` is their default stream."""
+    if not isinstance(comm, MPI.Comm) or comm.Is_inter():
+        raise TypeError(f"on_stream takes an intracommunicator, not {type(comm).__name__}")
+    job.start()
+    queues.release_retired()
+    return StreamQueue(Queue(comm, stream))

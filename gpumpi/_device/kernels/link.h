@@ -1,0 +1,147 @@
+/* What the link kernel, the host and the proxy know of links. Valid as C and as CUDA, and part of the wire format.
+ *
+ * A link carries messages one way between two ranks. It has a lane for each block of the kernel, and a lane is a ring
+ * of slots. Every message puts a stripe of its bytes through every lane, as one fragment at least, so no block ever
+ * has to hear from another block of its own rank. */
+#ifndef GPUMPI_LINK_H
+#define GPUMPI_LINK_H
+
+#include "piece.h"
+
+enum {
+    SLOTS = 32,  /* in a lane: a bit for each fits one word */
+    GRAIN = 384, /* of stripes and slots: whole cache lines, and whole elements of every type */
+    SLOT_PREFIX = 128, /* in front of each slot, for the proxy */
+    ACK_PITCH = 32,
+    MOST_LANES = 64,
+    MOST_LINKS = 192, /* in one launch */
+    MOST_TRANSFERS = 1088,
+    LINK_THREADS = 512,
+    EVERY_TAG = -1,
+};
+
+/* Announces a fragment. Each word starts with the ring's lap, so the two may become visible in any order. */
+typedef struct {
+    u64 size;  /* of the whole message */
+    u64 label; /* the two marks, the fragment's length, and in the low half the tag */
+} Header;
+
+#define OPENS_MESSAGE (1ULL << 55)
+#define FILLS_RING (1ULL << 54) /* so its sender may have to be woken when there is room again */
+
+GPUMPI_INLINE u64 lap_of(u64 fragment) { return (fragment / SLOTS + 1) << 56; }
+GPUMPI_INLINE int is_of_lap(u64 word, u64 fragment) { return !((word ^ lap_of(fragment)) >> 56); }
+GPUMPI_INLINE i64 size_in(u64 word) { return word << 8 >> 8; }
+GPUMPI_INLINE int length_in(u64 label) { return label >> 32 & 0xfffff; }
+
+/* One end of a link. The ring lies with the receiver, and the acknowledgements with the sender. */
+typedef struct {
+    i64 ring;   /* the headers of all lanes, and then their slots */
+    i64 acks;   /* for each lane, the number of fragments that the receiver is done with */
+    i64 counts; /* this end's `Counts` for each lane */
+    i64 wake;   /* the word on which the peer's stream may be waiting, or 0 */
+    int peer;
+    int fragments; /* that this launch sends through a lane, at most */
+    short first, count; /* its transfers, in the order of their calls */
+    char sends, collective;
+    char mixes_tags; /* some of its receives take every tag, and some do not */
+} LinkEnd;
+
+typedef struct {
+    u64 fragments; /* sent or received so far. The kernel advances it, so a replay needs no new argument. */
+    u64 acknowledged; /* as last seen */
+} Counts;
+
+GPUMPI_INLINE i64 header_at(i64 ring, int lane, u64 fragment) { return ring + (lane * SLOTS + fragment % SLOTS) * sizeof(Header); }
+
+GPUMPI_INLINE i64 slot_at(i64 ring, int lanes, int slot_size, int lane, u64 fragment) {
+    return ring + lanes * SLOTS * sizeof(Header) + (lane * SLOTS + (int)(fragment % SLOTS)) * (slot_size + SLOT_PREFIX) + SLOT_PREFIX;
+}
+
+enum {
+    AWAITED = 1, /* the launch lasts until it has finished. The others advance meanwhile, and a later launch resumes them. */
+    OPERAND = 2, /* a receive that is combined with the other operands, fragment by fragment */
+    RESULT = 4,  /* the operand whose memory gets the result */
+    LEADS = 8,   /* a send from memory that the transfers which `TRAIL` overwrite */
+    TRAILS = 16,
+};
+
+typedef struct {
+    i64 address; /* if it has no parts */
+    i64 length;
+    int tag;
+    int first_part, parts;
+    short link;
+    short resumes; /* its place in the launch before, or -1 */
+    i64 roles;
+} Transfer;
+
+/* How far a lane has got with a transfer. */
+typedef struct {
+    i64 size; /* of its message; negative until a receive has matched */
+    unsigned fragments, done;
+    char discards; /* it has taken a message that was not meant for it, so that the peer is not stranded */
+    unsigned char entry, taken; /* in this round: where in the ring's window it starts, and how many fragments */
+} Advance;
+
+/* Any other state of a lane is the number of a launch that has left transfers unfinished. */
+enum { LANE_FREE, LANE_RUNNING };
+
+typedef struct {
+    i64 state;
+    Advance saved[MOST_TRANSFERS];
+} LaneMemory;
+
+enum { NO_FAULT, TOO_LONG, WRONG_TAG, DISAGREEMENT, OVERLAPPING_LAUNCHES };
+/* Why a queue has been aborted. */
+enum { CLOSED = 1, RANK_FAILED, PROXY_FAILED };
+
+typedef struct {
+    int peer, tag, sends, collective;
+    u64 serial; /* 0 if the lane is not waiting; it differs from one wait to the next */
+} Wait;
+
+/* Pinned memory, which the ranks of a node share. */
+typedef struct {
+    volatile unsigned abort;
+    volatile unsigned wake;
+    volatile unsigned released; /* this rank has closed its mappings of the others' rings */
+    volatile int fault;         /* the first since the host last looked; the next fields describe it */
+    int peer, tag, sent_tag;
+    i64 length, sent_length;
+    Wait waits[MOST_LANES];
+} QueueStatus;
+
+enum { INLINE_WORDS = 232 };
+
+/* The kernel's argument. Its table holds the link ends, then the transfers, and then their parts. */
+typedef struct {
+    i64 table; /* its address, or 0 if it is in `words` */
+    i64 status, lane_memory;
+    int shared_words; /* of the table: all, if there is room for them in shared memory, or else none */
+    int slot_size;
+    unsigned resumes, suspends; /* the lanes' states before and after it */
+    short links, transfers;
+    short first_operand, operands;
+    char lane_bits, window_bits; /* logarithms: of the lanes, and of the fragments that a link moves in a round */
+    char element, operation;
+    char result_is_direct; /* its memory is contiguous and aligned, so the result need not pass through its slot */
+    char waits;            /* or else it returns as soon as it can do no more */
+    i64 words[INLINE_WORDS];
+} LinkOrder;
+
+/* What a block keeps in shared memory for each link end. */
+typedef struct {
+    Counts counts;
+    unsigned arrived[2], claimed; /* a bit for each fragment of the window */
+    unsigned moved, unfinished, unused;
+} Window;
+
+enum { BLOCK_WORDS = 4, SHARED_BYTES = 48 << 10 };
+
+/* The shared memory that a block needs, but for the table. */
+GPUMPI_INLINE int workspace_bytes(int links, int transfers, int window_bits) {
+    return 8 * BLOCK_WORDS + links * sizeof(Window) + transfers * sizeof(Advance) + (links << window_bits) * (sizeof(Header) + 2);
+}
+
+#endif

@@ -1,0 +1,102 @@
+# cython: language_level=3
+"""The driver calls for work that is queued on the program's own streams, and may be captured.
+
+A full stream makes its caller wait, perhaps for a peer that needs this rank's progress. So they let go of the GIL.
+"""
+
+import cython
+from cython.cimports.gpumpi._device import c_driver, c_ordering
+from cython.cimports.gpumpi._device.c_ordering import Capture
+from cython.cimports.libc.stdlib import calloc, free
+
+from gpumpi._device import cuda
+from gpumpi._device.gpu import FUNCTIONS, Gpu
+
+# In the order of ordering.h's table.
+MORE_FUNCTIONS = (
+    *("cuStreamGetCaptureInfo", "cuStreamWaitEvent", "cuStreamWaitValue32"),
+    *("cuUserObjectCreate", "cuGraphRetainUserObject", "cuStreamGetId", "cuCtxSynchronize", "cuLaunchKernelEx"),
+)
+
+
+def _check(code: int, action: str) -> None:
+    if code:
+        raise cuda.failure(action, code)
+
+
+class Watch:
+    """Tells when some work can no longer run. Another thread sets its word, which must live until then."""
+
+    word: int
+
+    def __init__(self) -> None:
+        self.word = cython.cast(cython.longlong, calloc(2, 8))
+        if not self.word:
+            raise MemoryError
+
+    def is_over(self) -> bool:
+        return c_driver.read_flag(self.word) != 0
+
+    def __dealloc__(self) -> None:
+        if self.word and c_driver.read_flag(self.word):
+            free(cython.cast(cython.p_void, self.word))
+
+
+class Ordering:
+    context: int
+    early: bool
+    capture: Capture  # of the stream that was last looked at
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.context, self.early = gpu.handle, bool(__import__("os").environ.get("XPDL"))
+        for index, name in enumerate(FUNCTIONS):
+            c_driver.bind(index, cuda.function_address(name, 12000))
+        for index, name in enumerate(MORE_FUNCTIONS):
+            c_ordering.bind_ordering(index, cuda.function_address(name, 12000))
+
+    def look_at(self, stream: int) -> None:
+        _check(c_ordering.look_at_capture(self.context, stream, cython.address(self.capture)), "cuStreamGetCaptureInfo")
+
+    def watch_graph(self) -> Watch:
+        """Of the stream that was last looked at."""
+        watch: Watch = Watch()
+        _check(c_ordering.watch_graph(self.context, self.capture.graph, watch.word), "cuGraphRetainUserObject")
+        return watch
+
+    def watch_device(self) -> Watch:
+        watch: Watch = Watch()
+        if c_ordering.watch_device(self.context, watch.word):
+            raise MemoryError("no thread could be started to wait for the GPU")
+        return watch
+
+    def record(self, event: int, stream: int) -> None:
+        with cython.nogil:
+            code = c_driver.record_event(self.context, event, stream)
+        _check(code, "cuEventRecord")
+
+    def wait(self, stream: int, event: int) -> None:
+        with cython.nogil:
+            code = c_ordering.wait_event(self.context, stream, event)
+        _check(code, "cuStreamWaitEvent")
+
+    def clear_word(self, stream: int, word: int) -> None:
+        with cython.nogil:
+            code = c_ordering.clear_word(self.context, stream, word)
+        _check(code, "cuStreamWriteValue32")
+
+    def await_word(self, stream: int, word: int) -> None:
+        with cython.nogil:
+            code = c_ordering.await_word(self.context, stream, word)
+        _check(code, "cuStreamWaitValue32")
+
+    def upload(self, to: int, source: int, length: int, stream: int) -> None:
+        with cython.nogil:
+            code = c_ordering.upload(self.context, to, source, length, stream)
+        _check(code, "cuMemcpyAsync")
+
+    def launch(self, kernel: int, blocks: int, threads: int, shared_bytes: int, argument: int, stream: int) -> None:
+        with cython.nogil:
+            code = c_ordering.launch_with_memory(
+                self.context, kernel, blocks, threads, shared_bytes, argument, stream, self.early
+            )
+        _check(code, "cuLaunchKernel")

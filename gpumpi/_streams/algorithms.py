@@ -1,0 +1,166 @@
+# cython: language_level=3
+"""A queue's collectives, as launches of the link kernel. They have links of their own, apart from the messages'."""
+
+from cython.cimports.gpumpi._streams import c_link
+
+from gpumpi._buffers.buffer import Buffer
+from gpumpi._streams.sequencer import Scratch, Sequencer
+from gpumpi._streams.table import Posting, new_posting
+
+# One launch reduces among so many ranks, or sends to so many. More ranks take a tree.
+FAN = 16
+# Up to so many bytes for a lane to send, one launch that sends everything to everyone beats two that send shares.
+_ONE_LAUNCH_UP_TO: int = 40 << 10
+
+
+def part_of(buffer: Buffer, offset: int, length: int) -> Buffer:
+    part: Buffer = Buffer.__new__(Buffer)
+    part.set_like(buffer, 0)
+    part.narrow(offset, length)
+    part.export = buffer
+    return part
+
+
+class Algorithms:
+    sequencer: Sequencer
+    rank: int
+    size: int
+    fan: int
+    scratch: Scratch
+    batch: list[Posting]
+    # Of the call.
+    tag: int
+    element: int
+    operation: int
+    in_place: bool
+
+    def __init__(self, sequencer: Sequencer) -> None:
+        self.sequencer, self.rank, self.size, self.fan = sequencer, sequencer.rank, sequencer.size, FAN
+        self.scratch, self.batch = Scratch(sequencer.gpu), []
+
+    def begin(self, kind: int, root: int, element: int, operation: int, in_place: bool) -> None:
+        self.tag = (kind + 8 * (operation + 16 * (element + 32 * root))) % (1 << 31)
+        self.element, self.operation, self.in_place, self.batch = element, operation, in_place, []
+
+    def _add(self, buffer: Buffer | None, nbytes: int, peer: int, sends: bool, roles: int) -> None:
+        link = self.sequencer.link(peer, sends, True)
+        self.batch.append(new_posting(link, buffer, nbytes, self.tag, roles | c_link.AWAITED))
+
+    def _send(self, buffer: Buffer, peer: int) -> None:
+        self._add(buffer, buffer.nbytes, peer, True, c_link.LEADS if self.in_place else 0)
+
+    def _receive(self, buffer: Buffer, peer: int) -> None:
+        self._add(buffer, buffer.nbytes, peer, False, c_link.TRAILS if self.in_place else 0)
+
+    def _combine(self, target: Buffer, first: int, end: int, stride: int) -> None:
+        """This rank's own operand comes through a link too, which packs it."""
+        peer: int = first
+        while peer < end:
+            if peer == self.rank:
+                self._add(target, target.nbytes, peer, False, c_link.OPERAND | c_link.RESULT)
+            else:
+                self._add(None, target.nbytes, peer, False, c_link.OPERAND)
+            peer += stride
+
+    def _launch(self) -> None:
+        if self.batch:
+            batch: list[Posting] = self.batch
+            self.batch = []
+            self.sequencer.launch(batch, self.element, self.operation)
+
+    def exchange(self, outgoing: list[Buffer], incoming: list[Buffer]) -> None:
+        """A block for each rank. Two ranks meet in the same turn, so a block may be replaced in place."""
+        turn: int
+        peer: int
+        for turn in range(self.size):
+            peer = (turn + self.size - self.rank) % self.size
+            if outgoing[peer] is not incoming[peer] or peer != self.rank:
+                self._send(outgoing[peer], peer)
+                self._receive(incoming[peer], peer)
+            if (turn + 1) % self.fan == 0 or turn + 1 == self.size:
+                self._launch()
+
+    def bcast(self, buffer: Buffer, root: int) -> None:
+        place: int = (self.rank + self.size - root) % self.size
+        stride: int = 1
+        child: int
+        while stride * self.fan < self.size:
+            stride *= self.fan
+        while stride:
+            span: int = stride * self.fan
+            if place % span == 0:
+                for child in range(1, min(self.fan, (self.size - place - 1) // stride + 1)):
+                    self._send(buffer, (self.rank + child * stride) % self.size)
+            elif place % stride == 0:
+                self._receive(buffer, (self.rank + self.size - place % span) % self.size)
+            self._launch()
+            stride //= self.fan
+
+    def _reduce_to_first(self, source: Buffer, totals: Buffer | None) -> Buffer:
+        """Up a tree of consecutive ranks. The totals of its inner ranks are in scratch, unless they have a place."""
+        stride: int = 1
+        if totals is None:
+            totals = Buffer()
+            totals.set_contiguous(0 if self.rank % self.fan else self.scratch.address(source.nbytes), source.nbytes)
+        while stride < self.size and self.rank % stride == 0:
+            span: int = stride * self.fan
+            self._send(source, self.rank - self.rank % span)
+            if self.rank % span == 0:
+                self._combine(totals, self.rank, min(self.rank + span, self.size), stride)
+            self._launch()
+            source, stride = totals, span
+        return totals
+
+    def reduce(self, source: Buffer, target: Buffer | None, root: int) -> None:
+        if self.size <= self.fan:
+            self._send(source, root)
+            if target is not None:
+                self._combine(target, 0, self.size, 1)
+        else:
+            totals: Buffer = self._reduce_to_first(source, None)
+            if self.rank == 0:
+                self._send(totals, root)
+            if target is not None:
+                self._receive(target, 0)
+        self._launch()
+
+    def _shares(self, buffer: Buffer, length: int) -> list[Buffer]:
+        rank: int
+        shares: list[Buffer] = []
+        for rank in range(self.size):
+            offset: int = min(rank * length, buffer.nbytes)
+            shares.append(part_of(buffer, offset, min(length, buffer.nbytes - offset)))
+        return shares
+
+    def _reduce_blocks(self, blocks: list[Buffer], target: Buffer) -> None:
+        peer: int
+        for peer in range(self.size):
+            self._send(blocks[peer], peer)
+        self._combine(target, 0, self.size, 1)
+        self._launch()
+
+    def reduce_scatter(self, source: Buffer, target: Buffer) -> None:
+        peer: int
+        if self.size <= self.fan:
+            self._reduce_blocks(self._shares(source, target.nbytes), target)
+            return
+        blocks: list[Buffer] = self._shares(self._reduce_to_first(source, None), target.nbytes)
+        self.in_place = False
+        self._receive(target, 0)
+        for peer in range(self.size if self.rank == 0 else 0):
+            self._send(blocks[peer], peer)
+            if (peer + 1) % self.fan == 0:
+                self._launch()
+        self._launch()
+
+    def allreduce(self, source: Buffer, target: Buffer) -> None:
+        if self.size > self.fan:
+            self.bcast(self._reduce_to_first(source, target), 0)
+        elif self.size <= 2 or source.nbytes * self.size <= _ONE_LAUNCH_UP_TO * self.sequencer.table.geometry.lanes:
+            self._reduce_blocks([source] * self.size, target)
+        else:
+            length: int = ((source.nbytes - 1) // (self.size * c_link.GRAIN) + 1) * c_link.GRAIN
+            shares: list[Buffer] = self._shares(target, length)
+            self.in_place = False  # a share is overwritten only once it has left
+            self._reduce_blocks(self._shares(source, length), shares[self.rank])
+            self.exchange([shares[self.rank]] * self.size, shares)

@@ -1,0 +1,48 @@
+from gpumpi._device.c_pieces cimport i64
+
+cdef extern from "gpumpi/_device/kernels/link.h" nogil:
+    enum: SLOTS, GRAIN, SLOT_PREFIX, ACK_PITCH, MOST_LANES, MOST_LINKS, MOST_TRANSFERS, LINK_THREADS, EVERY_TAG
+    enum: AWAITED, OPERAND, RESULT, LEADS, TRAILS, INLINE_WORDS, SHARED_BYTES
+    enum: TOO_LONG, WRONG_TAG, DISAGREEMENT, OVERLAPPING_LAUNCHES, CLOSED, RANK_FAILED, PROXY_FAILED
+    ctypedef struct Header:
+        pass
+    ctypedef struct Counts:
+        pass
+    ctypedef struct LaneMemory:
+        pass
+    ctypedef struct LinkEnd:
+        i64 ring, acks, counts, wake
+        int peer, fragments
+        short first, count
+        char sends, collective, mixes_tags
+    ctypedef struct Transfer:
+        i64 address, length, roles
+        int tag, first_part, parts
+        short link, resumes
+    ctypedef struct Wait:
+        int peer, tag, sends, collective
+        unsigned long long serial
+    ctypedef struct QueueStatus:
+        unsigned abort, wake, released
+        int fault, peer, tag, sent_tag
+        i64 length, sent_length
+        Wait waits[1]
+    ctypedef struct LinkOrder:
+        i64 table, status, lane_memory
+        int shared_words, slot_size
+        short links, transfers, first_operand, operands
+        char lane_bits, window_bits, element, operation, result_is_direct, waits
+        unsigned resumes, suspends
+        i64 words[1]
+    int workspace_bytes(int links, int transfers, int window_bits)
+
+cdef extern from "gpumpi/_streams/proxy.h" nogil:
+    ctypedef struct Carrier:
+        i64 isend, irecv, test, cancel, comm, byte, status
+        int lanes, slot_size, wakes
+    bint add_link(Carrier *carrier, const LinkEnd *end, int tag)
+    void carry(Carrier *carrier)
+    void rouse(Carrier *carrier)
+    void stop_carrying(Carrier *carrier, bint finishes)
+    void acquire()
+    void abort_queue(i64 status, int reason)

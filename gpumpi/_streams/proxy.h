@@ -1,0 +1,184 @@
+/* The proxy carries links over MPI. To the kernel it looks like the peer: it empties the rings of this rank's sends, and
+ * fills those of its receives. It runs on a thread of its own, and never takes the GIL. */
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "gpumpi/_base/task.h"
+#include "gpumpi/_device/kernels/link.h"
+
+enum { FINISH = 1, QUIT };
+enum { LONGEST_RUN = 8 }; /* of slots, in one MPI message */
+/* In nanoseconds. A replayed graph does not tell the host that it runs, so the proxy only ever naps. */
+enum { SPIN_FOR = 2000000, YIELD_AFTER = 20000, LONGEST_NAP = 4000000 };
+
+/* In front of a slot's bytes, while they travel. */
+typedef struct {
+    Header header;
+    i64 run; /* in the first slot of a message: how many it holds */
+} Prefix;
+
+typedef struct CarriedLane {
+    struct CarriedLane *next;
+    LinkEnd end;
+    int lane, tag;
+    u64 posted, finished; /* fragments. A receiving lane has one request at most. */
+    i64 requests[SLOTS];
+} CarriedLane;
+
+typedef struct {
+    i64 isend, irecv, test, cancel; /* MPI's, whose handles travel as calls.h says */
+    i64 comm, byte, status;
+    int lanes, slot_size, wakes;
+    int napping, stopping;
+    CarriedLane *first;
+} Carrier;
+
+typedef int (*PostCall)(i64 address, int count, i64 datatype, int peer, int tag, i64 comm, i64 *request);
+
+static inline void acquire(void) { __atomic_thread_fence(__ATOMIC_ACQUIRE); }
+
+static inline void abort_queue(i64 address, int reason) {
+    QueueStatus *status = (QueueStatus *)address;
+    if (!status->abort) status->abort = reason;
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    status->wake = 1;
+}
+
+static inline void rouse(Carrier *carrier) {
+    if (__atomic_load_n(&carrier->napping, __ATOMIC_RELAXED) && __atomic_exchange_n(&carrier->napping, 0, __ATOMIC_SEQ_CST))
+        syscall(SYS_futex, &carrier->napping, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+}
+
+static inline void stop_carrying(Carrier *carrier, int finishes) {
+    __atomic_store_n(&carrier->stopping, finishes ? FINISH : QUIT, __ATOMIC_SEQ_CST);
+    rouse(carrier);
+}
+
+/* Its lanes get the tags from `tag` on. Returns 0 if memory ran out. */
+static inline int add_link(Carrier *carrier, const LinkEnd *end, int tag) {
+    CarriedLane *lanes = (CarriedLane *)calloc(carrier->lanes, sizeof *lanes);
+    if (!lanes) return 0;
+    for (int i = 0; i < carrier->lanes; i++)
+        lanes[i] = (CarriedLane){i + 1 < carrier->lanes ? lanes + i + 1 : carrier->first, *end, i, tag + i};
+    __atomic_store_n(&carrier->first, lanes, __ATOMIC_RELEASE);
+    return 1;
+}
+
+static inline Prefix *prefix_of(const Carrier *carrier, const CarriedLane *lane, u64 fragment) {
+    return (Prefix *)(slot_at(lane->end.ring, carrier->lanes, carrier->slot_size, lane->lane, fragment) - SLOT_PREFIX);
+}
+
+static inline u64 *ack_of(const CarriedLane *lane) { return (u64 *)(lane->end.acks + lane->lane * ACK_PITCH); }
+static inline int room_to_wrap(u64 fragment) { return SLOTS - fragment % SLOTS < LONGEST_RUN ? SLOTS - fragment % SLOTS : LONGEST_RUN; }
+
+static inline void wake_stream(const Carrier *carrier) {
+    if (carrier->wakes) __atomic_store_n(&((QueueStatus *)carrier->status)->wake, 1, __ATOMIC_RELEASE);
+}
+
+static inline int succeeds(const Carrier *carrier, int code) {
+    if (code) abort_queue(carrier->status, PROXY_FAILED);
+    return !code;
+}
+
+static inline int post(const Carrier *carrier, CarriedLane *lane, i64 call, int bytes) {
+    i64 *request = &lane->requests[lane->posted % SLOTS], address = (i64)prefix_of(carrier, lane, lane->posted);
+    *request = 0;
+    return succeeds(carrier, ((PostCall)call)(address, bytes, carrier->byte, lane->end.peer, lane->tag, carrier->comm, request));
+}
+
+static inline int has_completed(const Carrier *carrier, CarriedLane *lane) {
+    Envelope status;
+    int done = 0, code = ((int (*)(i64 *, int *, Envelope *))carrier->test)(&lane->requests[lane->finished % SLOTS], &done, &status);
+    return succeeds(carrier, code) && done;
+}
+
+/* Full slots that follow each other leave as one message. Its send is synchronous, so that a rank which runs ahead
+ * fills its own ring, and not the peer's queue of unexpected messages. */
+static inline int send_run(const Carrier *carrier, CarriedLane *lane) {
+    int run = 0, length = carrier->slot_size;
+    for (; run < room_to_wrap(lane->posted) && length == carrier->slot_size; run++) {
+        u64 fragment = lane->posted + run, *words = (u64 *)header_at(lane->end.ring, lane->lane, fragment);
+        Header header = {__atomic_load_n(words, __ATOMIC_ACQUIRE), __atomic_load_n(words + 1, __ATOMIC_ACQUIRE)};
+        if (!is_of_lap(header.size, fragment) || !is_of_lap(header.label, fragment)) break;
+        prefix_of(carrier, lane, fragment)->header = header, length = length_in(header.label);
+    }
+    if (!run) return 0;
+    prefix_of(carrier, lane, lane->posted)->run = run;
+    int bytes = (run - 1) * (carrier->slot_size + SLOT_PREFIX) + SLOT_PREFIX + length;
+    if (post(carrier, lane, carrier->isend, bytes)) lane->posted += run;
+    return 1;
+}
+
+static inline int collect_sends(const Carrier *carrier, CarriedLane *lane) {
+    u64 labels = 0;
+    while (lane->finished < lane->posted && has_completed(carrier, lane))
+        for (i64 run = prefix_of(carrier, lane, lane->finished)->run; run; run--) labels |= prefix_of(carrier, lane, lane->finished++)->header.label | 1;
+    if (labels) __atomic_store_n(ack_of(lane), lane->finished, __ATOMIC_RELEASE);
+    if (labels & FILLS_RING) wake_stream(carrier);
+    return labels != 0;
+}
+
+static inline int receive_run(const Carrier *carrier, CarriedLane *lane) {
+    if (lane->posted == lane->finished) {
+        int run = room_to_wrap(lane->posted);
+        if (lane->posted + run > __atomic_load_n(ack_of(lane), __ATOMIC_ACQUIRE) + SLOTS) return 0;
+        if (!post(carrier, lane, carrier->irecv, run * (carrier->slot_size + SLOT_PREFIX))) return 0;
+        lane->posted++;
+    }
+    if (!has_completed(carrier, lane)) return 0;
+    for (i64 run = prefix_of(carrier, lane, lane->finished)->run; run; run--, lane->finished++) {
+        u64 *words = (u64 *)header_at(lane->end.ring, lane->lane, lane->finished);
+        Header header = prefix_of(carrier, lane, lane->finished)->header;
+        __atomic_store_n(words, header.size, __ATOMIC_RELEASE);
+        __atomic_store_n(words + 1, header.label, __ATOMIC_RELEASE);
+    }
+    lane->posted = lane->finished;
+    wake_stream(carrier);
+    return 1;
+}
+
+/* New sends come first, since testing a request makes the library go through all of its own progress. */
+static inline int carry_round(const Carrier *carrier) {
+    CarriedLane *first = __atomic_load_n(&carrier->first, __ATOMIC_ACQUIRE);
+    int moved = 0;
+    for (CarriedLane *lane = first; lane; lane = lane->next)
+        while (lane->end.sends && !((QueueStatus *)carrier->status)->abort && send_run(carrier, lane)) moved = 1;
+    for (CarriedLane *lane = first; lane && !((QueueStatus *)carrier->status)->abort; lane = lane->next)
+        moved |= lane->end.sends ? collect_sends(carrier, lane) : receive_run(carrier, lane);
+    return moved;
+}
+
+static inline int is_finishing(const Carrier *carrier) {
+    return __atomic_load_n(&carrier->stopping, __ATOMIC_SEQ_CST) == FINISH && ((QueueStatus *)carrier->status)->abort != PROXY_FAILED;
+}
+
+/* No request may outlive its ring. Meanwhile the peers discard what is still sent to them. */
+static inline void finish_requests(const Carrier *carrier) {
+    for (CarriedLane *lane = carrier->first; lane && is_finishing(carrier); lane = lane->next)
+        if (!lane->end.sends && lane->posted > lane->finished && succeeds(carrier, ((int (*)(i64 *))carrier->cancel)(&lane->requests[lane->finished % SLOTS])))
+            while (is_finishing(carrier) && !has_completed(carrier, lane)) sched_yield();
+    for (CarriedLane *lane = carrier->first; lane; lane = lane->next)
+        while (lane->end.sends && lane->finished < lane->posted && is_finishing(carrier))
+            if (!collect_sends(carrier, lane)) sched_yield();
+}
+
+/* The naps grow with the time since anything moved, until the rounds take a negligible share of a core. */
+static inline void carry(Carrier *carrier) {
+    for (i64 moved_at = nanoseconds(); !__atomic_load_n(&carrier->stopping, __ATOMIC_SEQ_CST);) {
+        i64 start = nanoseconds();
+        if (carry_round(carrier)) moved_at = start;
+        else if (start - moved_at > SPIN_FOR) {
+            i64 nap = (start - moved_at) / 16, longest = 200 * (nanoseconds() - start);
+            if (longest < LONGEST_NAP) longest = LONGEST_NAP;
+            if (nap > longest) nap = longest;
+            struct timespec limit = {nap / 1000000000, nap % 1000000000};
+            __atomic_store_n(&carrier->napping, 1, __ATOMIC_SEQ_CST);
+            if (!__atomic_load_n(&carrier->stopping, __ATOMIC_SEQ_CST)) syscall(SYS_futex, &carrier->napping, FUTEX_WAIT_PRIVATE, 1, &limit, NULL, 0);
+            if (!__atomic_exchange_n(&carrier->napping, 0, __ATOMIC_SEQ_CST)) moved_at = nanoseconds();
+        } else if (start - moved_at > YIELD_AFTER) sched_yield();
+    }
+    finish_requests(carrier);
+    for (CarriedLane *lanes; (lanes = carrier->first); free(lanes)) carrier->first = lanes[carrier->lanes - 1].next;
+}

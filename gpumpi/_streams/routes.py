@@ -1,0 +1,234 @@
+"""Where a queue's rings lie: in the receiver's device memory, in its registered segment, or with the proxy.
+
+The rings of a node are made and mapped with the queue, so that no later call has to hear from a peer. Those of the
+proxy are made at their first use.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+
+from gpumpi._base.counters import counters
+from gpumpi._base.settings import MIB, settings
+from gpumpi._buffers.buffer import Buffer
+from gpumpi._core.job import job
+from gpumpi._device.cuda import DeviceError
+from gpumpi._device.gpu import Gpu, PieceList
+from gpumpi._memory import regions
+from gpumpi._memory.regions import Region
+from gpumpi._p2p.neighbours import LOST_DATA
+from gpumpi._p2p.peers import peers
+from gpumpi._streams.proxy import Proxy
+from gpumpi._streams.status import Status
+from gpumpi._streams.table import GRAIN, MOST_LANES, SLOTS, Geometry, Link
+
+# For each route, the most lanes and the largest slot. Each lane costs the proxy an MPI message, even if it is empty.
+SHAPES = {"p2p": (MOST_LANES, 16 * GRAIN), "shared": (16, 16 * GRAIN), "proxy": (4, 40 * GRAIN)}
+# The slots shrink so that a rank's rings for messages take no more, and those for collectives as much again.
+RING_BUDGET = int(float(os.environ.get("XBUDGET", 12)) * MIB)
+# A smaller allocation would share its block with the user's, and a peer would map those with it.
+SMALLEST_EXPORT = 2 * MIB
+PATTERN_SIZE = 4096
+
+
+class Member(NamedTuple):
+    """A rank of this node."""
+
+    rank: int
+    gpu: int
+    under_mps: bool
+    status: bytes
+
+    def takes_turns_with(self, other: "Member") -> bool:
+        return self.gpu == other.gpu and self.rank != other.rank and not (self.under_mps and other.under_mps)
+
+
+def first_failure(comm: MPI.Comm, step: Callable[[], object]) -> str | None:
+    """Collective. Every rank takes the step, and all hear of the first that could not."""
+    reason = None
+    try:
+        step()
+    except (DeviceError, MemoryError, OSError) as error:
+        reason = getattr(error, "strerror", None) or str(error) or "memory ran out"
+    first = least(comm, comm.size if reason is None else comm.rank)
+    return None if first == comm.size else comm.bcast(reason, first)
+
+
+def least(comm: MPI.Comm, value: int) -> int:
+    values = np.array([value], np.int64)
+    comm.Allreduce(MPI.IN_PLACE, values, MPI.MIN)
+    return int(values[0])
+
+
+class Routes:
+    def __init__(self, comm: MPI.Intracomm, gpu: Gpu, status: Status) -> None:
+        self.comm, self.rank, self.size, self.gpu, self.status = comm, comm.rank, comm.size, gpu, status
+        self.owned: list[Region] = []
+        # These are by the ranks of the node.
+        self.statuses: dict[int, Status] = {}
+        self.arenas: dict[int, Region] = {}
+        self.proxy: Proxy | None = None
+
+    def connect(self, node: MPI.Intracomm) -> None:
+        """Collective. Raises on every rank or on none."""
+        own = Member(self.rank, self.gpu.identity, self.gpu.hardware.under_mps, self.status.handle())
+        self.members: list[Member] = node.allgather(own)
+        self.index = {member.rank: index for index, member in enumerate(self.members)}
+        self.waiters = {each.rank for each in self.members if any(map(each.takes_turns_with, self.members))}
+        side_by_side = sum(member.gpu == own.gpu for member in self.members) if own.under_mps else 1
+        if own.under_mps:
+            side_by_side = max(side_by_side, sum(peers.get(rank).gpu == own.gpu for rank in job.node_ranks))
+        # A multiprocessor holds two blocks, so the spinning blocks of all ranks take at most half of the GPU.
+        self.most_lanes = least(self.comm, max(self.gpu.hardware.multiprocessors // side_by_side, 2))
+        self.largest_node, self.spans_nodes = -least(self.comm, -node.size), node.size < self.size
+        self.on_node = self.choose_on_node(node)
+        if self.on_node == "proxy":
+            self.geometry = self.geometry_for("proxy")
+        self.uses_proxy = self.spans_nodes or self.on_node == "proxy"
+        if not least(self.comm, job.threaded or not self.uses_proxy):
+            raise RuntimeError(
+                "some ranks of this queue can reach each other only through MPI, for which it needs a thread: start "
+                "MPI with MPI.THREAD_MULTIPLE, as mpi4py does by default, or use the communicator's own calls"
+            )
+        if reason := first_failure(self.comm, self.make_own_memory):
+            raise DeviceError(f"a rank could not get memory for the queue: {reason}")
+        if self.uses_proxy:
+            lanes, slot_size = self.geometry.lanes, self.geometry.slot_size
+            self.proxy = Proxy(self.comm, self.status.address, lanes, slot_size, self.rank in self.waiters)
+
+    def geometry_for(self, route: str) -> Geometry:
+        """The same on every rank, for a reduction takes the same fragment from each link."""
+        lanes, slot_size = SHAPES["proxy" if self.spans_nodes else route]
+        lanes = int(os.environ.get("XLANES", lanes))
+        lanes = 1 << min(lanes, self.most_lanes).bit_length() - 1
+        affordable = RING_BUDGET // (self.largest_node * lanes * SLOTS) // GRAIN * GRAIN
+        return Geometry(lanes, max(min(slot_size, affordable), GRAIN))
+
+    def choose_on_node(self, node: MPI.Intracomm) -> str:
+        if node.size == 1:
+            self.geometry = self.geometry_for("p2p")
+            return "p2p"
+        if reason := first_failure(node, self.open_statuses):
+            counters.fall_back("queue", reason)
+            return "proxy"
+        for route in ("p2p", "shared"):
+            if least(node, route in settings.protocols):
+                if not (reason := self.make_arenas(node, route)):
+                    return route
+                counters.fall_back(f"queue by {route}", reason)
+                self.close_mappings()
+                node.Barrier()
+                self.free_memory()
+        return "proxy"
+
+    def open_statuses(self) -> None:
+        for member in self.members:
+            if member.rank != self.rank:
+                self.statuses[member.rank] = Status(member.status)
+                if member.rank in self.waiters:
+                    self.statuses[member.rank].register(self.gpu)
+
+    def zeroed(self, nbytes: int) -> Region:
+        self.owned.append(region := regions.device_region(self.gpu, nbytes))
+        self.gpu.context.call("cuMemsetD8Async", region.address, 0, nbytes, self.gpu.service_stream)
+        self.gpu.synchronize(self.gpu.service_stream)
+        return region
+
+    def make_arenas(self, node: MPI.Intracomm, route: str) -> str | None:
+        """A rank's arena holds the rings from the other ranks of its node. Returns why the route cannot be had."""
+        self.geometry = self.geometry_for(route)
+        size = 2 * (node.size - 1) * self.geometry.link_bytes
+
+        def make() -> None:
+            if route == "p2p":
+                arena = self.zeroed(max(size, SMALLEST_EXPORT))
+                arena.handle = self.gpu.export(arena.address)
+            else:
+                self.owned.append(arena := regions.shared_region(size))
+                arena.register(self.gpu)
+            self.arenas[self.rank] = arena
+
+        def open_others() -> None:
+            for member, handle in zip(self.members, node.allgather(self.arenas[self.rank].handle), strict=True):
+                if member.rank != self.rank and route == "p2p":
+                    self.arenas[member.rank] = regions.open_allocation(self.gpu, handle, size)
+                elif member.rank != self.rank:
+                    self.arenas[member.rank] = regions.open_segment(handle, size)
+                    self.arenas[member.rank].register(self.gpu)
+
+        steps = [make, open_others]
+        if route == "p2p" and len({member.gpu for member in self.members}) > 1:
+            steps += [self.write_patterns, self.check_patterns]
+        return next(filter(None, (first_failure(node, step) for step in steps)), None)
+
+    def unit(self, owner: int, other: int, collective: bool) -> int:
+        """In the owner's memory: the ring from the other rank, and then the acknowledgements from it."""
+        if owner == other:
+            return self.own_rings + collective * self.geometry.link_bytes
+        index = self.index[other] - (self.index[other] > self.index[owner])
+        return self.arenas[owner].address + (2 * index + collective) * self.geometry.link_bytes
+
+    def pattern(self) -> np.ndarray:
+        return np.frombuffer(hashlib.shake_128(b"gpumpi").digest(PATTERN_SIZE), np.uint8)
+
+    def write_patterns(self) -> None:
+        """A handle may open though a kernel's stores through it go astray."""
+        gpu, pattern, pieces, source = self.gpu, self.pattern(), PieceList(), Buffer()
+        for other in self.statuses:
+            source.set_contiguous(self.unit(self.rank, other, True) + self.geometry.header_bytes, PATTERN_SIZE)
+            gpu.copy_and_wait(source.address, pattern.ctypes.data, PATTERN_SIZE)
+            source.append_to(
+                pieces, 0, PATTERN_SIZE, self.unit(other, self.rank, False) + self.geometry.header_bytes, True
+            )
+        gpu.launch(pieces, gpu.service_stream, 0, 0, 0)
+        gpu.synchronize(gpu.service_stream)
+
+    def check_patterns(self) -> None:
+        found = np.empty(PATTERN_SIZE, np.uint8)
+        for other in self.statuses:
+            address = self.unit(self.rank, other, False) + self.geometry.header_bytes
+            self.gpu.copy_and_wait(found.ctypes.data, address, PATTERN_SIZE)
+            if not np.array_equal(found, self.pattern()):
+                raise DeviceError(LOST_DATA)
+
+    def make_own_memory(self) -> None:
+        geometry = self.geometry
+        counts_bytes = 4 * self.size * geometry.counts_bytes
+        self.own_rings = self.zeroed(2 * geometry.link_bytes + geometry.lane_memory_bytes + counts_bytes).address
+        self.counts = self.own_rings + 2 * geometry.link_bytes
+        self.lane_memory = self.counts + counts_bytes
+
+    def route_to(self, rank: int) -> str:
+        return "self" if rank == self.rank else self.on_node if rank in self.index else "proxy"
+
+    def new_link(self, peer: int, sends: bool, collective: bool) -> Link:
+        geometry, route = self.geometry, self.route_to(peer)
+        counts = self.counts + (4 * peer + 2 * collective + sends) * geometry.counts_bytes
+        if route == "proxy":
+            self.owned.append(region := regions.private_region(geometry.link_bytes))
+            region.register(self.gpu)
+            link = Link(peer, sends, collective, region.address, region.address + geometry.ring_bytes, counts, 0)
+            assert self.proxy is not None
+            self.proxy.add(link)
+        else:
+            sender, receiver = (self.rank, peer) if sends else (peer, self.rank)
+            acks = self.unit(sender, receiver, collective) + geometry.ring_bytes
+            wake = self.statuses[peer].wake_word() if peer in self.waiters and peer != self.rank else 0
+            link = Link(peer, sends, collective, self.unit(receiver, sender, collective), acks, counts, wake)
+        counters.queue_links[route] += 1
+        return link
+
+    def close_mappings(self) -> None:
+        while self.arenas:
+            rank, arena = self.arenas.popitem()
+            if rank != self.rank:
+                arena.close()
+
+    def free_memory(self) -> None:
+        """Only once the other ranks have closed their mappings."""
+        while self.owned:
+            self.owned.pop().close()

@@ -1,0 +1,292 @@
+# cython: language_level=3
+"""Puts a queue's launches on the program's streams, one behind the other, and keeps alive what they use."""
+
+from collections import deque
+
+import cython
+from cython.cimports.gpumpi._base.c_task import nanoseconds
+from cython.cimports.gpumpi._streams import c_link
+from cython.cimports.gpumpi._streams.c_link import LinkOrder
+from cython.cimports.libc.string import memcmp
+
+from gpumpi._base.counters import Counters, counters
+from gpumpi._core.progress import progress
+from gpumpi._device.cuda import DeviceError
+from gpumpi._device.gpu import Gpu
+from gpumpi._device.ordering import Ordering, Watch
+from gpumpi._memory.pool import Slot
+from gpumpi._memory.pools import pools
+from gpumpi._streams.proxy import Proxy
+from gpumpi._streams.routes import Routes
+from gpumpi._streams.status import RANK_FAILED, Status
+from gpumpi._streams.table import Link, Posting, Table
+
+_counters: Counters = counters
+# Python cannot launch a kernel in less. Were it wrong, only the overlap would be lost.
+_TOO_SHORT_FOR_A_LAUNCH: int = 3000
+_MOST_TRIES: int = 256
+# The rest of what a launch can hold is for a collective.
+_MOST_PENDING: int = 1024
+_MOST_PENDING_LINKS: int = 128
+
+
+class Tail:
+    """The end of the queue's calls so far: either of those that run, or of those in one capture."""
+
+    event: int
+    stream: int  # the identity of a stream that is behind the event, or -1 before the first call
+    capture: int
+    frontier: int  # that stream's then, in a capture
+    time: int
+
+
+class Scratch:
+    """Device memory that successive launches use. What it outgrows may still be in use, so that is kept."""
+
+    gpu: Gpu
+    slots: list[Slot]
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu, self.slots = gpu, []
+
+    def address(self, nbytes: int) -> int:
+        if not self.slots or self.slots[-1].size < nbytes:
+            with progress:
+                self.slots.append(pools.scratch(nbytes, self.gpu))
+        return self.slots[-1].address
+
+    def __del__(self) -> None:
+        for slot in self.slots:
+            slot.release()
+
+
+class Sequencer:
+    """A call is `enter`, then posts or launches, and then `leave`."""
+
+    routes: Routes
+    rank: int
+    size: int
+    gpu: Gpu
+    status: Status
+    proxy: Proxy | None
+    ordering: Ordering
+    kernel: int
+    lane_memory: int
+    takes_turns: bool
+    side_stream: int
+    links: dict[object, Link]
+    table: Table
+    table_memory: Scratch
+    uploaded: bytes  # what that holds
+    running: Tail
+    captured: Tail
+    tail: Tail
+    stream: int  # of the call
+    pending: list[Posting]
+    suspended: int  # the number of the last launch if that has left them unfinished, or else 0
+    graphs: list[tuple[Watch, list[object]]]
+    used: deque[tuple[int, object]]  # by launches that may not have run yet, each with an event
+
+    def __init__(self, routes: Routes, ordering: Ordering, side_stream: int) -> None:
+        self.routes, self.rank, self.size, self.gpu = routes, routes.rank, routes.size, routes.gpu
+        self.status, self.proxy, self.lane_memory = routes.status, routes.proxy, routes.lane_memory
+        self.ordering, self.side_stream, self.kernel = ordering, side_stream, self.gpu.kernels["advance_links"]
+        self.takes_turns = routes.rank in routes.waiters
+        self.table, self.table_memory, self.uploaded = Table(routes.geometry), Scratch(self.gpu), b""
+        self.links, self.pending, self.graphs, self.used = {}, [], [], deque()
+        self.running, self.captured = Tail(), Tail()
+        self.running.stream, self.tail = -1, self.running
+
+    def link(self, peer: int, sends: bool, collective: bool) -> Link:
+        key: object = 4 * peer + 2 * collective + sends
+        link: Link | None = self.links.get(key)
+        if link is None:
+            link = self.links[key] = self.routes.new_link(peer, sends, collective)
+        return link
+
+    def _cross_to(self, capture: int) -> None:
+        posting: Posting
+        if self.pending and not self.tail.capture:
+            raise RuntimeError("wait for the queue's pending requests before capturing its calls")
+        if self.pending:
+            for posting in self.pending:
+                posting.pending = False
+            self.pending, self.suspended = [], 0
+            raise RuntimeError("a request that was started in a capture must be waited for in that capture")
+        if capture and capture != self.captured.capture:
+            self.forget_finished()
+            self.graphs.append((self.ordering.watch_graph(), []))
+            self.captured.capture, self.captured.stream = capture, -1
+        self.tail = self.captured if capture else self.running
+
+    def enter(self, stream: int) -> None:
+        self.status.check(self.rank)
+        self.ordering.look_at(stream)
+        if self.ordering.capture.identity != self.tail.capture:
+            self._cross_to(self.ordering.capture.identity)
+        self.stream = stream
+        if self.tail.stream != self.ordering.capture.stream and self.tail.stream != -1:
+            self.ordering.wait(stream, self.tail.event)
+
+    def leave(self) -> None:
+        tail: Tail = self.tail
+        if tail.event:
+            self.ordering.record(tail.event, self.stream)
+        else:
+            tail.event = self.gpu.record(self.stream)
+        tail.stream, tail.frontier = self.ordering.capture.stream, self.ordering.capture.frontier
+        tail.time = nanoseconds() if self.pending else 0
+
+    def order_with(self, stream: int) -> None:
+        """Orders a further stream with the queue: what comes later on either waits for what came earlier on both."""
+        self.enter(stream)
+        self.leave()
+
+    def post(self, posting: Posting) -> None:
+        """It moves with the queue's next launch."""
+        count: int = len(self.pending)
+        if count >= _MOST_PENDING_LINKS and (
+            count >= _MOST_PENDING or (len(self.links) > _MOST_PENDING_LINKS and self._has_too_many_links(posting))
+        ):
+            raise RuntimeError(
+                f"a queue takes {_MOST_PENDING} pending requests, with {_MOST_PENDING_LINKS} destinations and sources "
+                "together: wait for some before starting more"
+            )
+        posting.pending, posting.roles, posting.place = True, 0, -1
+        self.pending.append(posting)
+
+    def _has_too_many_links(self, posting: Posting) -> bool:
+        return len({each.link for each in [*self.pending, posting]}) > _MOST_PENDING_LINKS
+
+    def is_overtaken(self) -> bool:
+        """Whether the program may have queued work on the stream since the queue's last call."""
+        if self.tail.stream != self.ordering.capture.stream:
+            return True
+        if self.tail.capture:
+            return self.tail.frontier != self.ordering.capture.frontier
+        return nanoseconds() - self.tail.time > _TOO_SHORT_FOR_A_LAUNCH
+
+    def launch_beside(self) -> None:
+        """Behind the queue's last call, and beside what the program has queued since."""
+        stream: int = self.stream
+        self.ordering.wait(self.side_stream, self.tail.event)
+        self.stream = self.side_stream
+        try:
+            self.launch([], 0, 0)
+        finally:
+            self.stream = stream
+            self.ordering.record(self.tail.event, self.side_stream)
+            self.ordering.wait(stream, self.tail.event)
+        _counters.overlapped_launches += 1
+
+    def launch(self, awaited: list[Posting], element: int, operation: int) -> None:
+        """It lasts until those have finished, and the pending ones that are marked so. The others advance meanwhile."""
+        posting: Posting
+        postings: list[Posting] = self.pending + awaited if self.pending else awaited
+        unfinished: list[Posting] = []
+        for posting in self.pending:
+            if not posting.roles & c_link.AWAITED:
+                unfinished.append(posting)
+        try:
+            for _ in range(self._tries(postings) if self.takes_turns else 0):
+                self.ordering.clear_word(self.stream, self.status.wake_word())
+                self._launch_once(postings, element, operation, False, True)
+                self.ordering.await_word(self.stream, self.status.wake_word())
+            self._launch_once(postings, element, operation, True, len(unfinished) > 0)
+        except (DeviceError, MemoryError):
+            self._fail()
+            raise
+        for posting in self.pending:
+            posting.pending = not posting.roles & c_link.AWAITED
+        self.pending = unfinished
+        if self.tail.capture or self.table.has_runs:
+            self.keep([(posting.buffer, posting.array) for posting in postings])
+        self.ordering.capture.frontier = 0
+
+    def nudge(self) -> None:
+        """Lets the pending requests do what they can without waiting."""
+        self._launch_once(self.pending, 0, 0, False, True)
+
+    def _fail(self) -> None:
+        """A failed capture runs nothing. Otherwise the peers would wait for a launch that never comes."""
+        posting: Posting
+        for posting in self.pending:
+            posting.pending = False
+        self.pending, self.suspended = [], 0
+        if not self.tail.capture:
+            self.abort_node()
+
+    def abort_node(self) -> None:
+        for status in (self.status, *self.routes.statuses.values()):
+            status.abort(RANK_FAILED)
+
+    def _tries(self, postings: list[Posting]) -> int:
+        """A kernel that spins keeps a GPU from the ranks that take turns with it, for all of its time slice.
+
+        So launches that do not wait come first, and after each the stream waits until a peer has moved. Any number of
+        them is correct. This is one for each sender and each filling of a ring.
+        """
+        posting: Posting
+        sources: set[Link] = set()
+        fragments: dict[Link, int] = {}
+        for posting in postings:
+            if posting.roles & c_link.AWAITED and posting.link.end.peer != self.rank:
+                fragments[posting.link] = fragments.get(posting.link, 0) + self.table.geometry.fragments(posting.nbytes)
+                if not posting.link.end.sends:
+                    sources.add(posting.link)
+        fillings: int = (max(fragments.values(), default=0) + c_link.SLOTS - 1) // c_link.SLOTS
+        return min(max(len(sources), 1) * fillings, _MOST_TRIES)
+
+    def _launch_once(self, postings: list[Posting], element: int, operation: int, waits: bool, suspends: bool) -> None:
+        table: Table = self.table
+        table.fill(postings)
+        order = cython.cast(cython.pointer(LinkOrder), table.order)
+        order.status, order.lane_memory = self.status.address, self.lane_memory
+        order.element, order.operation = element, operation
+        number: int = 2 + table.serial % (1 << 31) if suspends else 0
+        order.waits, order.resumes, order.suspends = waits, self.suspended, number
+        if table.nbytes > 8 * c_link.INLINE_WORDS:
+            order.table = self._place_for_graph() if self.tail.capture else self._place_in_stream_order()
+        lanes: int = table.geometry.lanes
+        self.ordering.launch(self.kernel, lanes, c_link.LINK_THREADS, table.shared_bytes, table.order, self.stream)
+        self.suspended = number
+        _counters.queue_launches += 1
+        if self.proxy is not None:
+            self.proxy.rouse()
+
+    def _place_for_graph(self) -> int:
+        memory: Scratch = Scratch(self.gpu)
+        self.keep(memory)
+        self.gpu.copy_and_wait(memory.address(self.table.nbytes), self.table.words, self.table.nbytes)
+        return memory.address(0)
+
+    def _place_in_stream_order(self) -> int:
+        """A program that repeats its step has left the same table there."""
+        nbytes: int = self.table.nbytes
+        words = cython.cast(cython.p_char, self.table.words)
+        address: int = self.table_memory.address(nbytes)
+        if len(self.uploaded) != nbytes or memcmp(cython.cast(cython.p_char, self.uploaded), words, nbytes):
+            self.ordering.upload(address, self.table.words, nbytes, self.stream)
+            self.uploaded = words[:nbytes]
+        return address
+
+    def keep(self, thing: object) -> None:
+        """Until what has been queued so far has run, or can no longer run."""
+        if self.tail.capture:
+            self.graphs[-1][1].append(thing)
+            return
+        self._forget_used()
+        self.used.append((self.gpu.record(self.stream), thing))
+
+    def _forget_used(self) -> None:
+        while self.used and self.gpu.has_fired(self.used[0][0]):
+            self.gpu.spare_events.push(self.used.popleft()[0])
+
+    def forget_finished(self) -> None:
+        self._forget_used()
+        self.graphs = [graph for graph in self.graphs if not graph[0].is_over()]
+
+    def give_back_events(self) -> None:
+        for event in (self.running.event, self.captured.event):
+            if event:
+                self.gpu.spare_events.push(event)

@@ -1,0 +1,146 @@
+"""What a queue refuses, and what it reports."""
+
+import cupy
+import mpi4py.MPI
+import numpy as np
+import pytest
+
+import gpumpi
+from gpumpi import MPI
+from tests.mpi import support
+from tests.mpi.streams.ring import LEFT, RANK, RIGHT, SIZE, captured, check, ring_bytes
+from tests.mpi.support import blank, device, padded, pattern
+
+
+def still_works(queue):
+    target = blank(9000)
+    queue.Sendrecv(device(pattern(9000, RANK)), RIGHT, 0, target, LEFT, 0)
+    check(queue, target, pattern(9000, LEFT))
+
+
+def fault_of(queue):
+    cupy.cuda.get_current_stream().synchronize()
+    with pytest.raises(gpumpi.QueueError) as caught:
+        queue.synchronize()
+    return caught.value
+
+
+def test_refusals_say_what_to_use(queue):
+    array, counts = blank(8, dtype="f4"), support.Counts()
+    operation = MPI.Op.Create(lambda *_: None)
+    for error, text, call in [
+        (ValueError, "name the source", lambda: queue.Recv(array)),
+        (ValueError, "name the tag", lambda: queue.Irecv(array, LEFT, MPI.ANY_TAG)),
+        (ValueError, "no status", lambda: queue.Sendrecv(array, RIGHT, 0, array, LEFT, 0, MPI.Status())),
+        (NotImplementedError, "on the communicator", lambda: queue.Probe(LEFT)),
+        (NotImplementedError, "on the communicator", lambda: queue.send(1, RIGHT)),
+        (TypeError, "only device arrays", lambda: queue.Sendrecv(array, RIGHT, 0, np.zeros(8), LEFT)),
+        (TypeError, "only device arrays", lambda: queue.Allreduce(np.zeros(8, "f4"), array)),
+        (ValueError, "predefined operations", lambda: queue.Allreduce(MPI.IN_PLACE, array, operation)),
+        (ValueError, "predefined operations", lambda: queue.Allreduce(MPI.IN_PLACE, array, MPI.BAND)),
+        (ValueError, "element types", lambda: queue.Allreduce(array, blank(8, dtype="i4"))),
+        (ValueError, "do not fit", lambda: queue.Allreduce(array, array[1:])),
+        (ValueError, "do not fit", lambda: queue.Allgather(array, blank(SIZE, dtype="f4"))),
+        (MPI.Exception, "(?i)rank", lambda: queue.Send(array, SIZE)),
+        (MPI.Exception, "(?i)tag", lambda: queue.Send(array, RIGHT, -7)),
+        (MPI.Exception, "(?i)root", lambda: queue.Bcast(array, SIZE)),
+        (TypeError, "intracommunicator", lambda: gpumpi.on_stream(queue)),
+    ]:
+        with pytest.raises(error, match=text):
+            call()
+    operation.Free()
+    assert not counts["queues", "launches"]
+    still_works(queue)
+
+
+def test_request_can_only_be_waited_for(queue):
+    requests = [queue.Isend(blank(8), RIGHT), queue.Irecv(blank(8), LEFT)]
+    for error, call in [
+        (NotImplementedError, requests[0].Test),
+        (NotImplementedError, requests[1].Cancel),
+        (TypeError, lambda: MPI.Request.Waitany(requests)),
+        (TypeError, lambda: MPI.Request.Testall(requests)),
+        (ValueError, lambda: MPI.Request.Waitall(requests, [])),
+    ]:
+        with pytest.raises(error, match="communicator's own call"):
+            call()
+    with pytest.raises(TypeError):
+        mpi4py.MPI.Request.Waitall(requests)
+    MPI.Request.Waitall(requests)
+
+
+def test_long_message_fills_its_buffer_and_no_more(queue):
+    size, target = 2 * ring_bytes(queue), blank(1000)
+    queue.Sendrecv(device(pattern(size, RANK)), RIGHT, 3, target[:501], LEFT, 3)
+    error = fault_of(queue)
+    assert error.error_class == MPI.ERR_TRUNCATE
+    assert f"rank {LEFT} has sent {size} bytes with tag 3 to rank {RANK}" in str(error) and "501" in str(error)
+    check(queue, target, padded(pattern(size, LEFT)[:501], 1000))
+    still_works(queue)
+
+
+def test_message_out_of_order_is_reported_at_the_next_call(queue):
+    target = blank(2 * ring_bytes(queue))
+    queue.Sendrecv(device(pattern(target.size)), RIGHT, 1, target, LEFT, 2)
+    cupy.cuda.get_current_stream().synchronize()
+    with pytest.raises(gpumpi.QueueError, match=f"rank {LEFT} .* tag 1 to rank {RANK}.* has tag 2"):
+        queue.Barrier()
+    check(queue, target, blank(target.size, "host"))
+    still_works(queue)
+
+
+@pytest.mark.parametrize("difference", ["size", "operation"])
+def test_ranks_that_disagree_on_a_collective(queue, difference):
+    if SIZE == 1:
+        pytest.skip("needs two ranks")
+    count = 3000 if RANK or difference != "size" else 10
+    array = blank(4000, dtype="i4")
+    queue.Allreduce(MPI.IN_PLACE, array[:count], MPI.SUM if RANK or difference == "size" else MPI.MAX)
+    assert "disagree" in str(fault_of(queue))
+    support.assert_holds(array[count:], blank(4000 - count, "host", "i4"))
+    array = device(np.ones(5))
+    queue.Allreduce(MPI.IN_PLACE, array)
+    check(queue, array, np.full(5, float(SIZE)))
+
+
+def test_request_stays_on_its_side_of_a_capture(queue):
+    source, target = blank(8), blank(8)
+    requests = [queue.Isend(source, RIGHT), queue.Irecv(target, LEFT)]
+    with pytest.raises(RuntimeError, match="before capturing"):
+        captured(lambda: MPI.Request.Waitall(requests))
+    MPI.Request.Waitall(requests)
+    captured(lambda: queue.Isend(source, RIGHT))
+    with pytest.raises(RuntimeError, match="in that capture"):
+        queue.Barrier()
+    still_works(queue)
+
+
+def test_graph_is_skipped_while_a_request_is_half_done(queue):
+    source, target = device(pattern(8, RANK)), blank(8)
+    graph, receive = captured(queue.Barrier), queue.Irecv(target, LEFT)
+    queue.Send(source, RIGHT)
+    graph.launch()
+    assert "still unfinished" in str(fault_of(queue))
+    receive.Wait()
+    check(queue, target, pattern(8, LEFT))
+
+
+def test_too_many_pending_requests(queue):
+    array = blank(1)
+    requests = [queue.Isend(array[:0], RIGHT) for _ in range(512)] + [queue.Irecv(array, LEFT) for _ in range(512)]
+    with pytest.raises(RuntimeError, match="1024 pending"):
+        queue.Irecv(array, LEFT)
+    MPI.Request.Waitall(requests)
+    still_works(queue)
+
+
+def test_free_abandons_what_was_never_matched(world, capfd):
+    queue = gpumpi.on_stream(world)
+    with support.side_stream("queue") as stream:
+        queue.Send(blank(8), RIGHT, 1)
+        queue.Recv(blank(8), RANK if SIZE > 1 else MPI.PROC_NULL, 2)
+        queue.Free()
+        assert stream.done
+    assert SIZE == 1 or f"abandoned a queued receive from rank {RANK}" in capfd.readouterr().err
+    with pytest.raises(RuntimeError, match="freed"):
+        queue.Barrier()

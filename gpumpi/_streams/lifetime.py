@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -59,7 +59,7 @@ def describe_wait(peer: int, tag: int, sends: bool, collective: bool, serial: in
 class Queue:
     """All of a queue but its calls."""
 
-    def __init__(self, comm: MPI.Intracomm, stream: object) -> None:
+    def __init__(self, comm: MPI.Intracomm, stream: object, protocols: Container[str] = settings.protocols) -> None:
         """Collective. It needs no rank's GPU to be idle, but for loading the kernel of a process's first queue."""
         self.comm = MPI.Intracomm(comm).Dup()
         self.comm.Set_errhandler(MPI.ERRORS_RETURN)
@@ -69,7 +69,7 @@ class Queue:
         try:
             if reason := first_failure(self.comm, self.open_gpu):
                 raise DeviceError(f"a rank could not prepare its GPU for a queue: {reason}")
-            self.routes = Routes(self.comm, self.gpu, self.status)
+            self.routes = Routes(self.comm, self.gpu, self.status, protocols)
             self.connect(node)
         except BaseException:
             self.comm.Free()

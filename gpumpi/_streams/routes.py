@@ -6,14 +6,14 @@ proxy are made at their first use.
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 import numpy as np
 from mpi4py import MPI
 
 from gpumpi._base.counters import counters
-from gpumpi._base.settings import MIB, settings
+from gpumpi._base.settings import MIB
 from gpumpi._buffers.buffer import Buffer
 from gpumpi._core.job import job
 from gpumpi._device.cuda import DeviceError
@@ -65,8 +65,9 @@ def least(comm: MPI.Comm, value: int) -> int:
 
 
 class Routes:
-    def __init__(self, comm: MPI.Intracomm, gpu: Gpu, status: Status) -> None:
+    def __init__(self, comm: MPI.Intracomm, gpu: Gpu, status: Status, protocols: Container[str]) -> None:
         self.comm, self.rank, self.size, self.gpu, self.status = comm, comm.rank, comm.size, gpu, status
+        self.protocols = protocols
         self.owned: list[Region] = []
         # These are by the ranks of the node.
         self.statuses: dict[int, Status] = {}
@@ -116,7 +117,7 @@ class Routes:
             counters.fall_back("queue", reason)
             return "proxy"
         for route in ("p2p", "shared"):
-            if least(node, route in settings.protocols):
+            if least(node, route in self.protocols):
                 if not (reason := self.make_arenas(node, route)):
                     return route
                 counters.fall_back(f"queue by {route}", reason)

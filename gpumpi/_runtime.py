@@ -13,7 +13,7 @@ import numpy as np
 from mpi4py import MPI
 
 from gpumpi._base.settings import SettingError, settings
-from gpumpi._collectives.agreement import ballots
+from gpumpi._collectives.sequence import sequences
 from gpumpi._copying.copier import copiers
 from gpumpi._core.background import Background
 from gpumpi._core.job import job
@@ -119,9 +119,9 @@ class Runtime:
         key = [secrets.randbits(63) if job.rank == 0 else 2**63 - 1 for _ in range(2)]
         aware = cuda_support().aware
         abilities = job.threaded, cuda.missing_driver() is not None, aware, aware and mixes_memory_in_collectives()
-        facts = np.array([*abilities, settings.collectives == "gpu", *key], np.int64)
+        facts = np.array([*abilities, *key], np.int64)
         private.Allreduce(MPI.IN_PLACE, facts, MPI.MIN)
-        all_threaded, all_without_driver, aware, aware_collectives, promised, job.key_low, job.key_high = facts.tolist()
+        all_threaded, all_without_driver, aware, aware_collectives, job.key_low, job.key_high = facts.tolist()
         if all_without_driver or not all_threaded:
             job.no_tokens_reason = "no rank has a CUDA driver" if all_threaded else "a rank lacks MPI_THREAD_MULTIPLE"
             private.Free()
@@ -134,8 +134,7 @@ class Runtime:
         control.open_rings(node)
         node.Free()
         job.tokens, job.aware, job.aware_collectives = True, aware, aware_collectives
-        job.all_through_gpumpi = promised
-        ballots.enrol(MPI.COMM_WORLD, False)
+        sequences.open(private)
 
     def watch_for_abort(self) -> None:
         """`python -m mpi4py` aborts a failed job only after our exit handler, which must not wait for other ranks."""
@@ -176,6 +175,7 @@ class Runtime:
         for communicator in list(communicators.by_handle.values()):
             poster.flush(communicator)
         if job.tokens:
+            sequences.close()
             parcels.close(self.wait_for)
             # Until every rank is here, one of them may still need this one's half of a transfer.
             self.wait_for(self.private.Ibarrier())

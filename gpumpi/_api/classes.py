@@ -11,7 +11,7 @@ from gpumpi._api.messages import Probes
 from gpumpi._api.pickled import Pickled
 from gpumpi._api.point_to_point import PointToPoint
 from gpumpi._api.requests import Prequest
-from gpumpi._api.substitution import Predefined, Replacing, adopt, adopt_results, wrap_methods
+from gpumpi._api.substitution import Predefined, Replacing, adopt, adopt_results
 from gpumpi._objects.hook import route_methods
 from gpumpi._p2p.exchange import exchange
 from gpumpi._p2p.matching import communicators
@@ -97,7 +97,6 @@ collectives.add_collectives(Comm, MPI.Comm, "Reduce", "Allreduce", "Reduce_scatt
 collectives.add_collectives(Intracomm, MPI.Intracomm, "Scan", "Exscan")
 collectives.add_collectives(Topocomm, MPI.Topocomm, "Neighbor_allgather", "Neighbor_allgatherv")
 collectives.add_collectives(Topocomm, MPI.Topocomm, "Neighbor_alltoall", "Neighbor_alltoallv", "Neighbor_alltoallw")
-Comm.Bcast = collectives.Bcast  # type: ignore[method-assign]
 route_methods(Comm, MPI.pickle, "bcast", "gather", "scatter", "allgather", "alltoall", "reduce", "allreduce")
 route_methods(Intracomm, MPI.pickle, "scan", "exscan")
 route_methods(Topocomm, MPI.pickle, "neighbor_allgather", "neighbor_alltoall")
@@ -116,11 +115,6 @@ adopt_results(Datatype, "fromcode")
 for cls in (Comm, Datatype, Op, Win, File, Session):
     adopt_results(cls, *FROM_HANDLES)
 
-wrap_methods(Comm, collectives.naming_result, ("Clone", "Dup", "Dup_with_info", "Create", "Split", "Split_type"))
-wrap_methods(Intracomm, collectives.naming_result, ("Create_cart", "Create_graph"))
-wrap_methods(Intracomm, collectives.naming_result, ("Create_dist_graph", "Create_dist_graph_adjacent"))
-wrap_methods(Cartcomm, collectives.naming_result, ("Sub",))
-
 guard_hints(Comm, "Set_info", "Dup", "Dup_with_info", "Idup", "Idup_with_info", "Split_type")
 guard_hints(Intracomm, "Create_from_group", "Create_dist_graph", "Create_dist_graph_adjacent")
 guard_hints(Intercomm, "Create_from_groups")
@@ -137,8 +131,8 @@ add_buffer_methods(Session, MPI.Session)
 def wrap(comm: AnyComm, *, exclusive: bool = False) -> AnyComm:
     """The same communicator, taking device arrays. Its requests may be given to plain mpi4py.
 
-    `exclusive` makes this call collective, and promises that every rank will make each of the communicator's blocking
-    buffer collectives through gpumpi. They can then all run on the GPU.
+    `exclusive` makes this call collective. It lets collectives run on the GPU though gpumpi has not seen the
+    communicator being made, and promises that no rank will make one of them from C while others use Python.
     """
     if not isinstance(comm, MPI.Comm):
         raise TypeError(f"expected an mpi4py communicator, got {type(comm).__name__}")

@@ -2,7 +2,6 @@
 """The communicator's collectives, with mpi4py's signatures."""
 
 import functools
-import inspect
 import secrets
 from collections.abc import Callable
 from typing import Any
@@ -11,21 +10,23 @@ import numpy as np
 from mpi4py import MPI
 
 from gpumpi._api.arguments import binder
+from gpumpi._api.plain import replace_method
 from gpumpi._api.substitution import adopt
 from gpumpi._buffers.spec import Specs, refuse_counts_on_device, specs
-from gpumpi._collectives.agreement import Ballots, ballots
-from gpumpi._collectives.broadcast import SMALLEST, broadcast
-from gpumpi._collectives.mirror import Form, Use
+from gpumpi._collectives.bare import Bare, may_be_on_gpu, read_bare
+from gpumpi._collectives.methods import Method
+from gpumpi._collectives.mirror import Use
+from gpumpi._collectives.persistent import lacks_persistent_forms
 from gpumpi._collectives.roles import Roles, staging_for
-from gpumpi._collectives.selection import Choice, Selection
+from gpumpi._collectives.selection import Choice, must_queue, on_host, report_unreadable, run_bare
+from gpumpi._collectives.sequence import Sequence, Sequences, sequences
 from gpumpi._collectives.staging import Staging
-from gpumpi._core.job import job
-from gpumpi._p2p.library_requests import refuse_if_unattended
+from gpumpi._device.cuda import DeviceError
 from gpumpi._p2p.matching import communicators
 from gpumpi._runtime import runtime
 
 _specs: Specs = specs
-_ballots: Ballots = ballots
+_sequences: Sequences = sequences
 
 
 def name_counts_on_device(arguments: dict[str, Any]) -> None:
@@ -37,90 +38,107 @@ def name_counts_on_device(arguments: dict[str, Any]) -> None:
             refuse_counts_on_device(value[1:])
 
 
-def _are_plain_host(names: list[str], positional: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-    """The buffers are a collective's first arguments."""
-    index: int
-    for index in range(len(names)):
-        if not _specs.is_plain_host(positional[index] if index < len(positional) else keywords.get(names[index])):
+class Collective(Method):
+    bind: Any
+
+    def __init__(self, owner: type, name: str, variant: str) -> None:
+        Method.__init__(self, owner, name, variant)
+        usage = f"{variant}() takes the arguments {', '.join(self.parameters)}"
+        self.bind = binder(self.parameters, set(self.parameters[: self.buffers]), usage)
+
+    def _buffer(self, index: int, positional: tuple[Any, ...], keywords: dict[str, Any]) -> object:
+        if index >= self.buffers:
+            return None
+        return positional[index] if index < len(positional) else keywords.get(self.parameters[index])
+
+    def call(self, comm: Any, positional: tuple[Any, ...], keywords: dict[str, Any], stream: object) -> Any:
+        send: object = self._buffer(0, positional, keywords)
+        receive: object = self._buffer(1, positional, keywords)
+        if stream is None:
+            is_bare: bool = self.blocking and self.equal_blocks and (may_be_on_gpu(send) or may_be_on_gpu(receive))
+            if is_bare and self._call_bare(comm, send, receive, positional, keywords):
+                return None
+            if _specs.is_plain_host(send) and _specs.is_plain_host(receive):
+                if self.blocking:
+                    return on_host(self, comm, send, receive, positional, keywords)
+                if not must_queue(self, comm) and not (self.persistent and lacks_persistent_forms()):
+                    return adopt(on_host(self, comm, send, receive, positional, keywords))
+        return self._call_mirrored(comm, send, receive, self.bind(positional, keywords), stream)
+
+    def call_plain(self, comm: Any, positional: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Through plain mpi4py, which gets the arrays as they are."""
+        if not _sequences.active:
+            return self.plain(comm, *positional, **keywords)
+        send: object = self._buffer(0, positional, keywords)
+        receive: object = self._buffer(1, positional, keywords)
+        if must_queue(self, comm):
+            return self._call_mirrored(comm, send, receive, self.bind(positional, keywords), None)
+        return on_host(self, comm, send, receive, positional, keywords)
+
+    def _call_bare(
+        self, comm: Any, send: object, receive: object, positional: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> bool:
+        bare: Bare | None
+        sequence: Sequence | None = _sequences.find(comm) if _sequences.active else None
+        if sequence is None or sequence.ballot is None:
             return False
-    return True
+        try:
+            bare = read_bare(self, sequence.team, send, receive, positional, keywords)
+        except DeviceError:
+            report_unreadable(self, comm)
+            raise
+        except (TypeError, ValueError, BufferError):  # the mirrors say it as mpi4py does
+            return False
+        return bare is not None and run_bare(bare, comm, sequence)
+
+    def _call_mirrored(
+        self, comm: Any, send: object, receive: object, arguments: dict[str, Any], stream: object
+    ) -> Any:
+        choice: Choice
+        communicators.get(comm)
+        try:
+            staging = staging_for(self.uses_of(Roles(comm, arguments, self.form)), arguments, self.reduces, stream)
+            choice = Choice(self, comm, staging, send, receive)
+        except DeviceError:
+            report_unreadable(self, comm)
+            raise
+        if self.blocking:
+            return choice.run(send, stream)
+        return adopt(choice.make_request() if self.persistent else choice.start())
 
 
-def collective(owner: type, name: str, variant: str) -> Callable[..., Any]:
-    """`name` is the blocking form's; `variant` is the method's own."""
-    plain = getattr(owner, variant)
-    parameters = list(inspect.signature(plain).parameters)[1:]
-    buffers = [each for each in parameters if each.endswith("buf")]
-    bind = binder(parameters, set(buffers), f"{variant}() takes the arguments {', '.join(parameters)}")
-    reduces = "op" in parameters
-    form: Form = "v" if name.endswith("v") else "w" if name.endswith("w") else ""
-    role, votes = name.lower().removesuffix(form), variant.startswith(name)
-    uses_of = getattr(Roles, role)
-    # What every CUDA-aware library takes.
-    may_hand_over = not reduces and owner is not MPI.Topocomm
-    selection = Selection(variant, role, plain, may_hand_over)
+def methods_for(collective: Collective) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """For gpumpi's class, and for mpi4py's."""
 
-    @functools.wraps(plain)
     def method(self: Any, *positional: Any, stream: Any = None, **keywords: Any) -> Any:
         try:
-            if stream is None and _are_plain_host(buffers, positional, keywords):
-                if votes:
-                    _ballots.decline(self)
-                result = plain(self, *positional, **keywords)
-                return None if result is None else adopt(result)
-            return through_host(self, positional, keywords, stream)
+            return collective.call(self, positional, keywords, stream)
         except TypeError:
-            name_counts_on_device(dict(zip(parameters, positional, strict=False), **keywords))
+            name_counts_on_device(dict(zip(collective.parameters, positional, strict=False), **keywords))
             raise
 
-    def through_host(self: Any, positional: tuple[Any, ...], keywords: dict[str, Any], stream: Any) -> Any:
-        arguments = bind(positional, keywords)
-        communicator = communicators.get(self)
-        staging = staging_for(uses_of(Roles(self, arguments, form)), arguments, reduces, stream)
-        if variant == name:
-            return Choice(selection, self, staging).run()
-        if votes:
-            return adopt(Choice(selection, self, staging).make_request())
-        if not staging.is_needed():
-            return adopt(plain(self, **arguments))
-        refuse_if_unattended(communicator)
-        return staging.start(plain, self)
+    def plain_method(self: Any, *positional: Any, **keywords: Any) -> Any:
+        return collective.call_plain(self, positional, keywords)
 
-    return method
+    return functools.wraps(collective.plain)(method), functools.wraps(collective.plain)(plain_method)
 
 
 def add_collectives(cls: type, owner: type, *names: str) -> None:
     for name in names:
         for variant in (name, f"I{name.lower()}", f"{name}_init"):
-            setattr(cls, variant, collective(owner, name, variant))
-
-
-def naming_result(constructor: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(constructor)
-    def wrapper(self: Any, *positional: Any, **keywords: Any) -> Any:
-        child = constructor(self, *positional, **keywords)
-        _ballots.enrol_child(self, child)
-        return child
-
-    return wrapper
+            method, plain_method = methods_for(Collective(owner, name, variant))
+            setattr(cls, variant, method)
+            replace_method(owner, variant, plain_method)
 
 
 def make_exclusive(comm: MPI.Comm) -> None:
-    """Collective. A communicator that plain mpi4py has made has no lineage, so its first rank draws a name."""
+    """Collective. For a communicator that has no lineage, its first rank draws a name."""
     runtime.start()
-    if job.tokens and not comm.Is_inter() and communicators.get(comm).is_within_world():
+    if _sequences.active and not comm.Is_inter() and communicators.get(comm).is_within_world():
         name = np.array([secrets.randbits(63)])
         MPI.Comm.Bcast(comm, name)
-        _ballots.enrol(comm, True, name.item())
-
-
-staged_bcast = collective(MPI.Comm, "Bcast", "Bcast")
-
-
-def Bcast(self: Any, buf: Any, root: int = 0, *, stream: Any = None) -> None:
-    is_short_array = type(buf) is np.ndarray and buf.nbytes < SMALLEST
-    if is_short_array or not broadcast(self, buf, root, stream):
-        staged_bcast(self, buf, root, stream=stream)
+        if not _sequences.get(comm).name:
+            _sequences.enrol(comm, name.item())
 
 
 def Reduce_local(self: MPI.Op, inbuf: Any, inoutbuf: Any) -> None:

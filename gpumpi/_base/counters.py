@@ -44,8 +44,13 @@ class Counters:
         self.received = {name: Tally() for name in PROTOCOL_NAMES}
         self.queue_links = dict.fromkeys(("p2p", "shared", "proxy", "self"), 0)
         self.fallbacks = {}
-        self.collectives = dict.fromkeys(("staged", "aware", "fan_out", "p2p", "exchange", "shares"), 0)
+        self.collectives = dict.fromkeys(
+            ("staged", "aware", "fan_out", "p2p", "exchange", "shares", "mapped", "host"), 0
+        )
         self.left_to_library = {}
+
+    def leave_to_library(self, reason: Any) -> None:
+        self.left_to_library[reason] = self.left_to_library.get(reason, 0) + 1
 
     def fall_back(self, what: str, reason: object) -> None:
         key = f"{what}: {text_of(reason)}"

@@ -14,9 +14,12 @@ from gpumpi._buffers.buffer import Buffer
 from gpumpi._buffers.spec import specs
 from gpumpi._collectives.algorithms.fan_out import FanOut
 from gpumpi._collectives.algorithms.tree import tree_broadcast
+from gpumpi._collectives.sequence import sequences
 from gpumpi._collectives.steps import Call, run
 from gpumpi._core.job import job
 from gpumpi._core.progress import progress
+from gpumpi._core.schedule import Schedule
+from gpumpi._core.team import MOST_TEAMS, Team
 from gpumpi._p2p.arrivals import control_inbox
 from gpumpi._p2p.matching import Communicator, communicators
 from gpumpi._p2p.peers import peers
@@ -26,6 +29,8 @@ from gpumpi._p2p.selection import selector
 SMALLEST = 256 * KIB
 # The root's word: one of these, or the chunk size of a fan-out.
 ORDINARY, TREE = 0, -1
+# mpi4py's own, which are not counted.
+Allgather, Allreduce, Bcast = MPI.Comm.Allgather, MPI.Comm.Allreduce, MPI.Comm.Bcast
 
 
 def choose(communicator: Communicator, buffer: Buffer) -> int:
@@ -43,7 +48,22 @@ def choose(communicator: Communicator, buffer: Buffer) -> int:
     if all(takes_p2p(rank) for rank in communicator.world_ranks(None) if rank != job.rank):
         return TREE
     own = selector.ranking(buffer, peers.get(job.rank), 0)
-    return next((each.chunk_size for each in own if each.protocol.name == "shared"), ORDINARY)
+    return next(
+        (each.chunk_size for each in own if each.protocol.name == "shared"), TREE if sequences.active else ORDINARY
+    )
+
+
+def introduced_team(comm: MPI.Comm) -> Team:
+    """Its ranks need not have voted, which is how they otherwise learn each other's numbers."""
+    sequence, team = sequences.get(comm), sequences.team_of(comm)
+    sequence.settle(True)
+    if not sequence.introduced:
+        numbers = np.empty(team.size, np.int64)
+        Allgather(comm, np.array([team.number], np.int64), numbers)
+        if numbers.max() >= MOST_TEAMS:
+            raise MemoryError(f"a rank has made device collectives on more than {MOST_TEAMS} live communicators")
+        team.numbers, sequence.introduced = numbers.tolist(), True
+    return team
 
 
 def fan_out(comm: MPI.Comm, algorithm: FanOut) -> bool:
@@ -51,7 +71,7 @@ def fan_out(comm: MPI.Comm, algorithm: FanOut) -> bool:
         run(algorithm.offering())
         with progress:
             opened = np.array([algorithm.open_ring()])
-        comm.Allreduce(MPI.IN_PLACE, opened, MPI.LAND)
+        Allreduce(comm, MPI.IN_PLACE, opened, MPI.LAND)
         if opened[0]:
             run(algorithm.schedule())
         else:
@@ -61,9 +81,9 @@ def fan_out(comm: MPI.Comm, algorithm: FanOut) -> bool:
         algorithm.release()
 
 
-def broadcast(comm: MPI.Comm, spec: Any, root: int, stream: object) -> bool:
+def broadcast(comm: MPI.Comm, spec: Any, root: Any, stream: object) -> bool:
     """False if it is left to the ordinary mechanism."""
-    if not job.tokens or comm.Is_inter() or comm.size < 2:
+    if not job.tokens or comm.Is_inter() or comm.size < 2 or root not in range(comm.size):
         return False
     buffer = specs.describe(spec, comm.rank != root, stream)
     communicator = communicators.get(comm)
@@ -71,12 +91,13 @@ def broadcast(comm: MPI.Comm, spec: Any, root: int, stream: object) -> bool:
         return False
     buffer.refuse_capture()
     way = np.array([choose(communicator, buffer) if comm.rank == root else 0])
-    communicator.plain.Bcast(way, root)
+    Bcast(comm, way, root)
     if way[0] == ORDINARY:
         return False
-    call = Call(communicator.get_team())
+    call = Call(introduced_team(comm))
     if way[0] == TREE:
-        run(tree_broadcast(call, buffer, root))
+        tree_broadcast(call, buffer, root, schedule := Schedule())
+        run(schedule)
     elif not fan_out(communicator.plain, FanOut(call, buffer, root, int(way[0]))):
         return False
     counters.collectives["p2p" if way[0] == TREE else "fan_out"] += 1

@@ -1,7 +1,31 @@
+ctypedef long long i64
+
 cdef extern from "gpumpi/_collectives/board.h":
-    enum: BOARD_LINES
-    long long line_at(long long ring, long long index)
-    long long find_line(long long ring, long long name)
-    void claim_line(long long line, long long name)
-    long long read_vote(long long line, long long name, long long gone)
-    void write_vote(long long line, long long vote)
+    enum: UNDECIDED, AGREED, MISMATCHED, SPOILED, DECLINED, AGAINST, UNREADABLE, LEAST_DIGEST
+    enum: READY_STAGE, MAPPED_STAGE, DONE_STAGE, FAILED, TOO_LONG, OUT_OF_REACH, NEVER_IN_REACH
+    enum: MOST_EDGES, NOTICES, BOARD_LINES
+    ctypedef struct RegionRecord:
+        i64 identity, address, size, gpu, lasting
+        char handle[64]
+    ctypedef struct Edge:
+        i64 peer, offset, length
+    ctypedef struct Exposure:
+        i64 in_region, count
+        RegionRecord region
+        Edge edges[32]
+    ctypedef struct Notice:
+        i64 gpu, takes_turns, overwrites
+        Exposure sides[2]
+    Notice *notice_at(i64 ring, i64 index)
+    void mark_full(i64 ring)
+    i64 find_line(i64 ring, i64 name)
+    i64 claim_line(i64 ring, i64 index, i64 name, int team)
+    void cast_vote(i64 line, i64 number, i64 stance)
+    void record_outcome(i64 line, i64 number, i64 outcome)
+    int read_vote(i64 line, i64 name, i64 number, i64 own)
+    void reach_stage(i64 line, i64 run, int stage, int trouble, int notice)
+    int trouble_at(i64 line, i64 name, i64 run, int stage)
+    int notice_on(i64 line)
+    int team_on(i64 line)
+    void publish(Notice *notice, const Notice *draft)
+    Edge *other_end(const Exposure *near, i64 index, i64 rank, Exposure *far)

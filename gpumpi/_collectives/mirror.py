@@ -90,6 +90,10 @@ def _element_type(buffer: Buffer, reduces: bool) -> MPI.Datatype:
     return MPI._typedict[f"u{buffer.itemsize}"]
 
 
+def element_type(array: object, reduces: bool) -> MPI.Datatype:
+    return _element_type(_specs.describe_array(array, False, False, None), reduces)
+
+
 def _integers(values: Any, length: int) -> list[int]:
     result = [operator.index(each) for each in values]
     if len(result) != length:

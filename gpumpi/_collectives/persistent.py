@@ -6,11 +6,23 @@ from typing import Any
 
 from mpi4py import MPI
 
+from gpumpi._collectives.execution import Execution
+from gpumpi._collectives.plan import Plan
+from gpumpi._collectives.proposals import Proposal
+from gpumpi._collectives.sequence import Sequence
 from gpumpi._collectives.staging import Staging
-from gpumpi._collectives.steps import Scratch
 from gpumpi._core.completion import Persistent
 from gpumpi._core.operation import Operation
-from gpumpi._core.schedule import Schedule
+from gpumpi._library.calls import find_symbol
+
+# mpi4py's own, without gpumpi's hooks.
+_Dup: Any = MPI.Comm.Dup
+_Free: Any = MPI.Comm.Free
+_LIBRARY_LACKS_THEM: bool = not find_symbol("MPI_Allreduce_init") and not find_symbol("MPIX_Allreduce_init")
+
+
+def lacks_persistent_forms() -> bool:
+    return _LIBRARY_LACKS_THEM
 
 
 class StagedPersistent(Persistent):
@@ -43,36 +55,59 @@ class StagedPersistent(Persistent):
 
 
 class PersistentOnGpu(Persistent):
-    """It has a team of its own, since requests may be started in another order on each rank."""
+    """It has a sequence of its own, since requests may be started in another order on each rank."""
 
-    staging: Staging
-    plan: Callable[[], tuple[Schedule, Scratch]]
-    free_team: Callable[[], object]
-    schedule: Schedule | None  # of the coming start
-    scratch: Scratch | None
+    sequence: Sequence
+    proposal: Proposal
+    plan: Plan | None  # of the coming start
 
-    def __init__(
-        self, staging: Staging, plan: Callable[[], tuple[Schedule, Scratch]], free_team: Callable[[], object]
-    ) -> None:
-        self.staging, self.plan, self.free_team = staging, plan, free_team
+    def __init__(self, sequence: Sequence, proposal: Proposal) -> None:
+        self.sequence, self.proposal = sequence, proposal
 
     def prepare(self, previous: Persistent | None) -> None:
-        self._drop_scratch()  # of a start that another request kept from happening
-        self.staging.renew()
-        self.staging.refuse_capture()
-        self.schedule, self.scratch = self.plan()
+        self.proposal.staging.renew()
+        self.plan = self.proposal.plan(self.sequence.team)
+        self.plan.refuse_capture()
 
     def start(self) -> Operation:
-        assert self.schedule is not None and self.scratch is not None
-        schedule: Schedule = self.schedule
-        self.scratch.leave_to(schedule)
-        schedule.owner, self.schedule = self, None
-        return schedule.start()
-
-    def _drop_scratch(self) -> None:
-        if self.scratch is not None:
-            self.scratch.release()
+        assert self.plan is not None
+        execution: Execution = Execution()
+        execution.prepare(self.sequence, self.plan)
+        execution.begin()
+        execution.watch_streams()
+        self.sequence.enqueue(execution, self.sequence.running)
+        return execution
 
     def __del__(self) -> None:
-        self._drop_scratch()
-        self.free_team()
+        self.sequence.retire()
+
+
+class Repeated(Persistent):
+    """For a library without persistent collectives: each start is a nonblocking call on a duplicate communicator."""
+
+    call: Any
+    comm: Any
+    first: Staging
+    staging: Staging  # of the coming start
+
+    def __init__(self, staging: Staging, call: Callable[..., MPI.Request], comm: Any) -> None:
+        self.first, self.call, self.comm = staging, call, _Dup(MPI.Comm(comm))
+        staging.arguments.pop("info", None)
+        staging.freeze()
+        staging.keep_stand_ins()
+
+    def prepare(self, previous: Persistent | None) -> None:
+        self.staging = self.first.again()
+
+    def start(self) -> Operation:
+        started: Staging = self.staging
+        self.staging = self.first
+        started.arguments, started.library_op = self.first.arguments, self.first.library_op
+        started.post(self.call, self.comm)
+        started.inner = started.inner, self  # which thus outlives a request that is freed while it is active
+        return started
+
+    def __del__(self) -> None:
+        if self.comm is not None and not MPI.Is_finalized():
+            _Free(self.comm)
+            self.first.release()

@@ -1,184 +1,340 @@
-"""Runs a blocking or persistent collective on the GPU if all ranks vote for that, and otherwise through the library."""
+# cython: language_level=3
+"""Runs a collective on the GPU if all ranks vote for that, and otherwise through the library."""
 
-import sys
-import time
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from gpumpi._base.counters import counters
-from gpumpi._base.settings import KIB, settings
-from gpumpi._collectives.agreement import ABANDONED, AGREED, MISMATCHED, Ballot, ballots, name_from
-from gpumpi._collectives.persistent import PersistentOnGpu, StagedPersistent
-from gpumpi._collectives.proposals import Proposal, Proposals, Unsuited
+import cython
+import numpy as np
+from cython.cimports.gpumpi._collectives import c_board, c_roles
+from mpi4py import MPI
+
+from gpumpi._base.counters import Counters, counters
+from gpumpi._base.settings import settings
+from gpumpi._collectives import broadcast
+from gpumpi._collectives.bare import Bare
+from gpumpi._collectives.deferred import Deferred
+from gpumpi._collectives.execution import Execution, failure_of
+from gpumpi._collectives.exposure import Exposer, exposer
+from gpumpi._collectives.limits import Limits, limits
+from gpumpi._collectives.methods import Method
+from gpumpi._collectives.mirror import Mirror, Use
+from gpumpi._collectives.persistent import PersistentOnGpu, Repeated, StagedPersistent, lacks_persistent_forms
+from gpumpi._collectives.plan import Plan, Unsuited
+from gpumpi._collectives.proposals import Proposal
+from gpumpi._collectives.roles import is_in_place
+from gpumpi._collectives.sequence import Sequence, Sequences, sequences
 from gpumpi._collectives.staging import Staging
-from gpumpi._collectives.steps import Call, Scratch, run
 from gpumpi._core.completion import completion
-from gpumpi._core.job import job
-from gpumpi._core.progress import progress
-from gpumpi._core.schedule import Schedule
-from gpumpi._core.team import Team, teams
-from gpumpi._device.cuda import DeviceError
+from gpumpi._core.job import Job, job
+from gpumpi._core.progress import Progress, progress
+from gpumpi._core.team import Team
+from gpumpi._p2p.library_requests import refuse_if_unattended
 from gpumpi._p2p.matching import communicators
+from gpumpi._p2p.posting import Poster, poster
 
-# Below this, one trip to the host and back has fewer steps than an algorithm over messages.
-SMALLEST = 128 * KIB
-PATIENCE_SECONDS = 2.0
-# The calls that may be waiting for a rank, each with its name and when it began.
-waiting: dict[Ballot, tuple[str, float]] = {}
+_counters: Counters = counters
+_exposer: Exposer = exposer
+_job: Job = job
+_limits: Limits = limits
+_poster: Poster = poster
+_progress: Progress = progress
+_sequences: Sequences = sequences
+_ndarray: object = np.ndarray
+_ALWAYS_STAGED: bool = settings.collectives == "staged"
+_MAY_HAND_OVER: bool = settings.collectives != "gpu"
+_SHORTEST_BROADCAST: int = broadcast.SMALLEST
+# A nonblocking call that is sure to be staged waits for a copy of this size, if its stream is idle.
+_COPIED_AT_ONCE: int = 256 << 10
+_BAD_ARGUMENTS = (TypeError, ValueError, LookupError, BufferError, OverflowError, NotImplementedError)
+_ARGUMENT_CLASSES = (MPI.ERR_ROOT, MPI.ERR_OP, MPI.ERR_TYPE, MPI.ERR_COUNT, MPI.ERR_BUFFER, MPI.ERR_ARG)
 
 
-def warn_of_absentees() -> None:
-    for ballot, (name, since) in list(waiting.items()):
-        if 0 < settings.stall_warning <= time.monotonic() - since and (absent := ballot.absentees()):
-            waiting.pop(ballot, None)
-            text = f"{settings.stall_warning:g} s in {name} for these ranks of its communicator: {str(absent)[1:-1]}"
-            print(f"gpumpi: rank {job.rank} has waited {text}", file=sys.stderr, flush=True)
+def _after_error(sequence: Sequence, error: Exception, entered: bool) -> None:
+    """Of a declined call. Unless it has taken part in the library's, the other ranks are still waiting for that."""
+    if isinstance(error, MPI.Exception):
+        entered = entered and error.Get_error_class() not in _ARGUMENT_CLASSES
+    if not entered or isinstance(error, _BAD_ARGUMENTS):
+        sequence.expect_repeat()
 
 
-progress.chores.append(warn_of_absentees)
+def _bytes_in(spec: Any, blocks: int) -> int:
+    if type(spec) is _ndarray:
+        return spec.nbytes
+    mirror: Mirror = Mirror(spec, Use("", True, False, blocks), False, None)
+    return sum([count * plan.size for _, count, plan in mirror.blocks])
 
 
-def count_reason(reason: Any) -> None:
-    counters.left_to_library[reason] = counters.left_to_library.get(reason, 0) + 1
+def weigh(method: Method, sequence: Sequence, send: object, receive: object) -> int:
+    """The size of the larger array on any rank, if that can matter to the way of the call."""
+    if sequence.ballot is None or not method.equal_blocks or (sequence.board is not None and _exposer.has_ways()):
+        return 0
+    size: int = sequence.team.size
+    role: int = method.role
+    try:
+        if role == c_roles.BCAST:
+            return _bytes_in(send, 1)
+        if method.reduces:
+            return _bytes_in(
+                receive if is_in_place(send) else send, size if role == c_roles.REDUCE_SCATTER_BLOCK else 1
+            )
+        one, many = (receive, send) if role == c_roles.SCATTER else (send, receive)
+        return _bytes_in(many, size) if role >= c_roles.ALLGATHER or is_in_place(one) else _bytes_in(one, 1) * size
+    except _BAD_ARGUMENTS:  # mpi4py will raise
+        return 0
+
+
+def _broadcasts(method: Method, comm: Any, spec: object, root: object, stream: object) -> bool:
+    """A large blocking `Bcast` has ways of its own, which every rank takes, wherever its array lies."""
+    if method.role != c_roles.BCAST or not method.blocking:
+        return False
+    if type(spec) is _ndarray and cython.cast(object, spec).nbytes < _SHORTEST_BROADCAST:
+        return False
+    return broadcast.broadcast(comm, spec, root, stream)
+
+
+def on_host(
+    method: Method, comm: Any, send: object, receive: object, positional: tuple[Any, ...], keywords: dict[str, Any]
+) -> Any:
+    """A call that mpi4py makes as it is. The rank votes against the GPU, and goes on."""
+    sequence: Sequence | None = _sequences.find(comm) if _sequences.active else None
+    if sequence is not None:
+        sequence.decline(method, 0 if sequence.board is not None else weigh(method, sequence, send, receive))
+    try:
+        if method.role == c_roles.BCAST and send is not None:
+            root: object = positional[1] if len(positional) > 1 else keywords.get("root", 0)
+            if _broadcasts(method, comm, send, root, None):
+                return None
+        return method.plain(comm, *positional, **keywords) if keywords else method.plain(comm, *positional)
+    except Exception as error:
+        if sequence is not None:
+            _after_error(sequence, error, True)
+        raise
+
+
+def must_queue(method: Method, comm: object) -> bool:
+    """Whether a nonblocking call has to wait behind others, even if it needs nothing else of gpumpi."""
+    if method.blocking or method.persistent or not _sequences.busy:
+        return False
+    sequence: Sequence | None = _sequences.find(comm)
+    return sequence is not None and len(sequence.undecided) > 0
+
+
+def _obstacle(method: Method, sequence: Sequence, weight: int) -> str | None:
+    if _ALWAYS_STAGED:
+        return "GPUMPI_COLLECTIVES is staged"
+    if sequence.ballot is None or not _sequences.active:
+        return _job.no_tokens_reason or "the communicator has no name that its ranks share"
+    in_messages: bool = sequence.board is None or not _exposer.has_ways()
+    if in_messages and method.equal_blocks and not method.persistent and weight <= _limits.staged and _limits.staged:
+        return "the call is small"
+    return None
+
+
+def _hands_over(method: Method, sequence: Sequence) -> bool:
+    """A CUDA-aware library may have a quicker way between nodes. Within one, it has none."""
+    return (
+        _MAY_HAND_OVER
+        and _job.aware_collectives
+        and method.may_hand_over
+        and method.blocking
+        and sequence.board is None
+    )
+
+
+def _run(sequence: Sequence, plan: Plan, weight: int) -> str | None:
+    """Returns why the call has not been made, if it has not."""
+    execution: Execution = Execution.__new__(Execution)
+    execution.prepare(sequence, plan)
+    execution.left_to_caller = plan.method.role == c_roles.BCAST
+    _progress.enter()
+    try:
+        outcome: int = sequence.vote(plan.method, plan.digest(), weight)
+        if outcome == c_board.DECLINED:
+            return "another rank has declined" if sequence.has_cast else "no vote was due"
+        if outcome != c_board.AGREED:
+            raise failure_of(outcome, plan.method.name)
+        execution.begin()
+        if sequence.running or plan.has_per_thread_stream():
+            execution.watch_streams()
+        sequence.enqueue(execution, sequence.running)
+        sequence.advance()
+        _poster.complete(execution)
+    finally:
+        _progress.leave()
+    if execution.worked:
+        return None
+    sequence.has_cast = False
+    return "the call is small"
+
+
+def run_bare(bare: Bare, comm: Any, sequence: Sequence) -> bool:
+    """False if the call is left to the mirrors, and has not been counted."""
+    plan: Plan
+    method: Method = bare.method
+    weight: int = bare.weight()
+    if _hands_over(method, sequence):
+        return False
+    try:
+        plan = bare.plan(sequence.team)
+    except Unsuited:
+        return False
+    reason: str | None = _obstacle(method, sequence, weight)
+    if reason is not None:
+        sequence.decline(method, weight)
+    elif (reason := _run(sequence, plan, weight)) is None:
+        return True
+    try:
+        if weight < _SHORTEST_BROADCAST or not _broadcasts(method, comm, bare.arrays[0], bare.root, None):
+            _counters.leave_to_library(reason)
+            bare.stage(comm)
+    except Exception as error:
+        _after_error(sequence, error, bare.entered or (method.role == c_roles.BCAST and weight >= _SHORTEST_BROADCAST))
+        raise
+    return True
+
+
+def report_unreadable(method: Method, comm: Any) -> None:
+    """CUDA has failed on this rank's array. Within a node the vote tells the others, who would otherwise wait."""
+    sequence: Sequence | None = _sequences.find(comm) if _sequences.active else None
+    if sequence is None or sequence.board is None:
+        return
+    with _progress:
+        if method.blocking or method.persistent:
+            if sequence.vote(method, c_board.UNREADABLE, 0) == c_board.DECLINED:
+                sequence.expect_repeat()
+        else:
+            deferred: Deferred = Deferred(sequence, comm, method.name, None, None)
+            deferred.method, deferred.stance = method, c_board.UNREADABLE
+            _queue(deferred)
+
+
+def _queue(deferred: Deferred) -> None:
+    deferred.begin()
+    deferred.sequence.enqueue(deferred, deferred.sequence.undecided)
+    deferred.sequence.advance()
+
+
+def start_behind(sequence: Sequence, comm: Any, call: Any) -> Any:
+    """A nonblocking call without buffers."""
+    deferred: Deferred = Deferred(sequence, comm, call.__name__, call, Staging([], {}, False, None))
+    with _progress:
+        _queue(deferred)
+    return completion.request_for(deferred)
 
 
 class Choice:
-    """The way that one call takes."""
+    """The way of one call whose arguments have been read into mirrors."""
 
-    def __init__(self, selection: "Selection", comm: Any, staging: Staging) -> None:
-        self.selection, self.comm, self.staging = selection, comm, staging
-        self.ballot = ballots.find(comm)
-        # No rank will make this call through plain mpi4py.
-        self.promised = self.ballot is not None and (self.ballot.exclusive or settings.collectives == "gpu")
-        self.patience = 0 if self.promised else int(PATIENCE_SECONDS * 1e9)
+    method: Method
+    comm: Any
+    staging: Staging
+    sequence: Sequence
+    weight: int
+    reason: str | None  # why it does not run on the GPU
+    proposal: Proposal
+    plan: Plan
 
-    def obstacle(self) -> str | None:
-        selection, staging = self.selection, self.staging
-        if settings.collectives == "staged":
-            return "GPUMPI_COLLECTIVES is staged"
-        if self.ballot is None or not job.tokens:
-            return job.no_tokens_reason or "the communicator has no name that its ranks share"
-        if self.ballot.obstacle is not None:
-            return self.ballot.obstacle
-        if not self.promised and communicators.get(self.comm).has_twin:
-            return "the communicator is wrapped, and not exclusive"
-        # In a call with counts, a rank that has little to do must not decide for the others.
-        knows_size = selection.equal_blocks or not self.promised
-        if settings.collectives == "auto" and knows_size and staging.longest() * self.comm.size < SMALLEST:
-            return "the call is small"
-        if not staging.is_on_one_gpu():
-            return "this rank's arrays are not all on one GPU"
-        if settings.collectives == "auto" and selection.may_hand_over and staging.suits_library():
-            return "the library is CUDA-aware"
-        return None
-
-    def prepare(self, synchronising: bool) -> str | None:
-        """Returns why this rank is against the GPU, if it is."""
-        if obstacle := self.obstacle():
-            return obstacle
-        try:
-            self.proposals = Proposals(
-                self.comm, self.staging.by_name, self.staging.arguments, self.selection.equal_blocks
-            )
-            self.proposal = self.selection.propose(self.proposals)
-        except (Unsuited, TypeError) as reason:
-            return reason.args[0] if isinstance(reason, Unsuited) else Unsuited.ARGUMENTS
-        if not self.promised and not (synchronising and self.proposal.needed_by_all):
-            return "a rank could be a call ahead, through plain mpi4py"
-        if not self.promised and self.proposal.nbytes < SMALLEST:
-            return "the call is small"
-        self.staging.refuse_capture()
-        return None
-
-    def vote(self) -> int:
-        assert self.ballot is not None
-        outcome = self.ballot.propose(hash((self.selection.kind, *self.proposal.facts)), self.patience)
-        if outcome == MISMATCHED:
-            raise ValueError(
-                f"the ranks disagree on this collective: rank {self.comm.rank} has called {self.selection.name} with "
-                f"{self.proposal.nbytes} bytes to send, and another rank's call, size, root, type or operation differs"
-            )
-        return outcome
-
-    def is_agreed(self) -> bool:
-        """If not, the call has been made through the library."""
-        assert self.ballot is not None
-        waiting[self.ballot] = self.selection.name, time.monotonic()
-        try:
-            outcome = self.vote()
-            if outcome == ABANDONED:
-                return self.is_agreed_after_all(self.ballot)
-            if outcome != AGREED:
-                self.stage(self.ballot.obstacle or "another rank has declined")
-            return outcome == AGREED
-        finally:
-            waiting.pop(self.ballot, None)
-
-    def is_agreed_after_all(self, ballot: Ballot) -> bool:
-        """A rank that is merely late must not change the order of a sum, so the library's result is only a reserve."""
-        agreed = False
-        self.staging.call_library(self.selection.plain, self.comm, False)
-        try:
-            agreed = ballot.propose_again(self.patience) == AGREED
-        finally:
-            self.staging.give_up() if agreed else self.staging.deliver()
-        count_reason("a rank was late, so the call was made both ways" if agreed else ballot.obstacle)
-        return agreed
-
-    def stage(self, reason: str) -> None:
-        if self.staging.on_gpu:
-            count_reason(reason)
-        self.staging.run(self.selection.plain, self.comm, self.selection.may_hand_over)
-
-    def run(self) -> None:
-        reason = self.prepare(True)
-        if not reason:
+    def __init__(self, method: Method, comm: Any, staging: Staging, send: object, receive: object) -> None:
+        self.method, self.comm, self.staging, self.sequence = method, comm, staging, _sequences.get(comm)
+        self.weight = weigh(method, self.sequence, send, receive)
+        self.reason = _obstacle(method, self.sequence, self.weight)
+        if self.reason is None and _hands_over(method, self.sequence) and staging.suits_library():
+            self.reason = "the library is CUDA-aware"
+        if self.reason is None:
             try:
-                scratch = Scratch(self.staging.gpu(), self.proposal.scratch_size)
-            except (DeviceError, MemoryError):
-                reason = "no scratch memory could be had"
-        if reason:
-            ballots.decline(self.comm)
-            return self.stage(reason)
-        try:
-            if self.is_agreed():
-                schedule = self.build(self.proposal, communicators.get(self.comm).get_team(), scratch)
-                scratch.leave_to(schedule)
-                run(schedule)
-        finally:
-            scratch.release()
+                self.proposal = Proposal(method, comm, staging)
+                self.plan = self.proposal.plan(self.sequence.team)
+            except Unsuited as unsuited:
+                self.reason = unsuited.args[0]
+        staging.refuse_capture()
 
-    def build(self, proposal: Proposal, team: Team, scratch: Scratch) -> Schedule:
-        counters.collectives[proposal.algorithm] += 1
-        return proposal.build(Call(team), scratch)
+    def _decline(self) -> None:
+        if _sequences.active:
+            self.sequence.decline(self.method, self.weight)
+
+    def _count_reason(self) -> None:
+        if self.staging.on_gpu:
+            _counters.leave_to_library(self.reason)
+
+    def run(self, send: object, stream: object) -> None:
+        if self.reason is not None:
+            self._decline()
+        else:
+            self.reason = _run(self.sequence, self.plan, self.weight)
+            if self.reason is None:
+                return
+        entered: bool = True
+        try:
+            if not _broadcasts(self.method, self.comm, send, self.staging.arguments.get("root", 0), stream):
+                entered = False
+                self._count_reason()
+                self.staging.run(self.method.plain, self.comm, self.method.may_hand_over)
+        except Exception as error:
+            _after_error(self.sequence, error, entered or self.staging.entered)
+            raise
+
+    def start(self) -> Any:
+        if _sequences.active and not _ALWAYS_STAGED and self.reason != Unsuited.ARGUMENTS:
+            deferred: Deferred = Deferred(self.sequence, self.comm, self.method.name, self.method.plain, self.staging)
+            with _progress:
+                self.staging.watch_streams(deferred)
+                is_quick: bool = not self.staging.on_gpu or self.staging.longest() <= _COPIED_AT_ONCE
+                if self.reason is None or self.sequence.undecided or deferred.waiting or not is_quick:
+                    self._defer(deferred)
+                    return completion.request_for(deferred)
+        self._decline()
+        self._count_reason()
+        try:
+            if not self.staging.is_needed():
+                self.staging.entered = True
+                return self.method.plain(self.comm, **self.staging.arguments)
+            refuse_if_unattended(communicators.get(self.comm))
+            return self.staging.start(self.method.plain, self.comm)
+        except Exception as error:
+            _after_error(self.sequence, error, self.staging.entered)
+            raise
+
+    def _defer(self, deferred: Deferred) -> None:
+        self.staging.freeze()
+        deferred.method, deferred.weight = self.method, self.weight
+        if self.reason is None:
+            deferred.prepare(self.sequence, self.plan)
+            deferred.stance = self.plan.digest()
+        else:
+            self._count_reason()
+        _queue(deferred)
+
+    def _agree_once(self) -> Sequence | None:
+        """The second vote, on the request's own sequence, finds its lines and the numbers of its teams."""
+        team: Team = self.sequence.team
+        with _progress:
+            outcome: int = self.sequence.vote(self.method, self.plan.digest(), 0)
+            if outcome == c_board.AGREED:
+                own: Sequence = Sequence()
+                own.enrol(
+                    self.sequence.name_child("request"), self.comm, Team(team.rank, team.world_ranks, team.node_of)
+                )
+                if own.vote(self.method, c_board.LEAST_DIGEST, 0) == c_board.AGREED:
+                    return own
+                own.retire()
+            elif outcome != c_board.DECLINED:
+                raise failure_of(outcome, self.method.name)
+        self.reason = "another rank has declined"
+        return None
 
     def make_request(self) -> Any:
-        if reason := self.prepare(False):
-            ballots.decline(self.comm)
-        elif self.vote() == AGREED:
-            team = Team(communicators.get(self.comm).plain)
-            # Not `team.free`, which is interpreted: the last reference may go within a round.
-            plan = PersistentOnGpu(
-                self.staging, partial(self.plan_again, team), partial(teams.remove, team.number, True)
-            )
-            return completion.persistent_request(plan)
-        if self.staging.on_gpu:
-            count_reason(reason or "another rank has declined")
-        if not self.staging.is_needed():
-            return self.selection.plain(self.comm, **self.staging.arguments)
-        return completion.persistent_request(StagedPersistent(self.staging, self.selection.plain, self.comm))
-
-    def plan_again(self, team: Team) -> tuple[Schedule, Scratch]:
-        proposal = self.selection.propose(self.proposals)
-        scratch = Scratch(self.staging.gpu(), proposal.scratch_size)
-        return self.build(proposal, team, scratch), scratch
-
-
-class Selection:
-    """For one method. `role` names the methods of `Roles` and `Proposals` for it."""
-
-    def __init__(self, name: str, role: str, plain: Callable[..., Any], may_hand_over: bool) -> None:
-        self.name, self.kind, self.plain, self.may_hand_over = name, name_from(name), plain, may_hand_over
-        self.equal_blocks = role == name.lower().removesuffix("_init")
-        self.propose: Callable[[Proposals], Proposal] = getattr(Proposals, role)
+        own: Sequence | None
+        if self.reason is not None:
+            self._decline()
+        elif (own := self._agree_once()) is not None:
+            return completion.persistent_request(PersistentOnGpu(own, self.proposal))
+        self._count_reason()
+        try:
+            if lacks_persistent_forms() and self.reason != Unsuited.ARGUMENTS:
+                return completion.persistent_request(Repeated(self.staging, self.method.nonblocking, self.comm))
+            if not self.staging.is_needed():
+                return self.method.plain(self.comm, **self.staging.arguments)
+            return completion.persistent_request(StagedPersistent(self.staging, self.method.plain, self.comm))
+        except Exception as error:
+            _after_error(self.sequence, error, False)
+            raise

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,13 +16,20 @@ from gpumpi._core.completion import completion
 from gpumpi._core.job import Job, job
 from gpumpi._core.operation import Group
 from gpumpi._core.progress import progress
-from gpumpi._device.gpu import Gpu, gpus
+from gpumpi._device.cuda import DeviceError
+from gpumpi._device.gpu import gpus
 from gpumpi._library.calls import Mpi, mpi
 from gpumpi._p2p.posting import Poster, poster
 
 _mpi: Mpi = mpi
 _job: Job = job
 _poster: Poster = poster
+
+
+def _copied(numbers: Any) -> Any:
+    if numbers is None:
+        return None
+    return [operator.index(each) for each in numbers] if hasattr(numbers, "__len__") else operator.index(numbers)
 
 
 class Staging(Group):
@@ -31,12 +39,14 @@ class Staging(Group):
     on_gpu: bool  # or else it is here for strided host arrays
     library_op: object  # in place of the program's, if it is not None
     persistent: bool  # it is one start of a persistent request, whose stand-ins stay
+    entered: bool  # mpi4py has been called
+    duplicates: list[MPI.Datatype]
     inner: object  # mpi4py's request, which keeps the counts and displacements alive
 
     def __init__(self, uses: list[Use], arguments: dict[str, Any], reduces: bool, stream: object) -> None:
         use: Use
         mirror: Mirror
-        self.arguments, self.mirrors, self.by_name = arguments, [], {}
+        self.arguments, self.mirrors, self.by_name, self.duplicates = arguments, [], {}, []
         for use in uses:
             mirror = Mirror(arguments[use.name], use, reduces, stream)
             self.by_name[use.name] = mirror
@@ -60,19 +70,12 @@ class Staging(Group):
         """Or else the library can be given `arguments` as they are."""
         return len(self.mirrors) > 0 or self.library_op is not None
 
-    def gpu(self) -> Gpu | None:
-        return self.mirrors[0].gpu if self.mirrors else None
-
     def longest(self) -> int:
         """The bytes in the largest array."""
         return max([mirror.whole.nbytes or mirror.high - mirror.low for mirror in self.by_name.values()], default=0)
 
-    def is_on_one_gpu(self) -> bool:
-        """As far as the call touches any memory."""
-        gpus_used = {part.buffer.gpu for mirror in self.by_name.values() for part in mirror.parts}
-        return len(gpus_used) <= 1 and None not in gpus_used
-
     def refuse_capture(self) -> None:
+        mirror: Mirror
         for mirror in self.mirrors:
             mirror.all_blocks().refuse_capture()
 
@@ -82,7 +85,8 @@ class Staging(Group):
             each.is_dense() and not (each.use.reads and each.use.writes) for each in self.mirrors
         )
 
-    def _await_streams(self) -> None:
+    def watch_streams(self, group: Group) -> None:
+        """With the engine locked."""
         mirror: Mirror
         part: Part
         by_stream = {}
@@ -90,57 +94,88 @@ class Staging(Group):
             for part in mirror.parts:
                 by_stream[part.buffer.gpu, part.buffer.stream] = part.buffer
         for buffer in by_stream.values():
-            _poster.await_stream(buffer)
+            try:
+                group.adopt(_poster.watch_stream(buffer))
+            except (DeviceError, MemoryError) as error:
+                group.fail(error)
 
-    def _prepare(self, staged: bool) -> None:
+    def gather(self, staged: bool) -> None:
+        """Starts the copies to the host, as members of this group. The streams have been awaited."""
         mirror: Mirror
-        with progress:
-            self._await_streams()
-            counters.collectives["staged" if staged else "aware"] += self.on_gpu
-            for mirror in self.mirrors:
-                if staged:
-                    if not mirror.slots:
-                        mirror.allocate()
-                    if mirror.use.reads:
-                        mirror.start_copies(True, self)
-                elif mirror.whole.gpu is not None:
-                    mirror.whole.gpu.adopt_thread()
-                if not self.persistent:
-                    self.arguments[mirror.use.name] = mirror.spec()
-            _poster.complete_members(self)
+        counters.collectives["staged" if staged else "aware"] += self.on_gpu
+        for mirror in self.mirrors:
+            if staged:
+                if not mirror.slots:
+                    mirror.allocate()
+                if mirror.use.reads:
+                    mirror.start_copies(True, self)
+            elif mirror.whole.gpu is not None:
+                mirror.whole.gpu.adopt_thread()
+            if not self.persistent:
+                self.arguments[mirror.use.name] = mirror.spec()
+
+    def finish_gathering(self) -> None:
+        mirror: Mirror
         for mirror in self.mirrors:
             mirror.finish_gathering()
 
+    def _prepare(self, staged: bool) -> None:
+        self.refuse_capture()
+        with progress:
+            self.watch_streams(self)
+            _poster.complete_members(self)
+            self.gather(staged)
+            _poster.complete_members(self)
+        self.finish_gathering()
+
+    def freeze(self) -> None:
+        """For a call that is posted after it has returned: the program may change its lists, and free its datatypes."""
+        mirror: Mirror
+        for mirror in self.by_name.values():
+            mirror.counts, mirror.displacements = _copied(mirror.counts), _copied(mirror.displacements)
+            if mirror.use.form == "w":
+                mirror.datatype = [self._kept(each) for each in mirror.datatype]
+            else:
+                mirror.datatype = self._kept(mirror.datatype)
+            self.arguments[mirror.use.name] = mirror.spec()
+        for name in ("recvcounts", "root"):
+            if name in self.arguments:
+                self.arguments[name] = _copied(self.arguments[name])
+
+    def _kept(self, datatype: Any) -> Any:
+        if not isinstance(datatype, MPI.Datatype) or not datatype or datatype.is_predefined:
+            return datatype
+        self.duplicates.append(datatype.Dup())
+        return self.duplicates[-1]
+
+    def post(self, call: Callable[..., MPI.Request], owner: object) -> None:
+        """With the engine locked, once the input is on the host."""
+        self.inner = self._call(call, owner)
+        self.begin_with(self.inner)
+
     def _call(self, call: Callable[..., Any], owner: object) -> Any:
         mode: int = gpus.relax_thread() if _job.aware else -1
+        arguments = self.arguments if self.library_op is None else self.arguments | {"op": self.library_op}
         try:
-            if self.library_op is not None:
-                return call(owner, **self.arguments | {"op": self.library_op})
-            return call(owner, **self.arguments)
+            self.entered = True
+            return call(owner, **arguments)
         finally:
             gpus.restore_thread(mode)
 
     def run(self, call: Callable[..., Any], owner: object, may_hand_over: bool) -> None:
-        self.call_library(call, owner, may_hand_over)
-        self.deliver()
-
-    def call_library(self, call: Callable[..., Any], owner: object, may_hand_over: bool) -> None:
-        """Either `deliver` or `give_up` must follow."""
         try:
             self._prepare(not (may_hand_over and self.suits_library()))
             self._call(call, owner)
         except BaseException:
             self.give_up()
             raise
-
-    def deliver(self) -> None:
         with progress:
             self.begin()
             self.notify_message(0)
             _poster.complete(self)
 
     def start(self, call: Callable[..., MPI.Request], owner: object) -> Any:
-        """Collectives must start in the same order everywhere, so the copy to the host cannot be left for later."""
+        """Waits for the copy to the host, so that the library's call is posted before the program's next."""
         try:
             self._prepare(True)
             self.inner = self._call(call, owner)
@@ -151,13 +186,17 @@ class Staging(Group):
             self.begin_with(self.inner)
         return completion.request_for(self)
 
-    def make_persistent(self, call: Callable[..., MPI.Prequest], owner: object) -> Any:
-        """Returns the library's request. The stand-ins stay until `release`."""
+    def keep_stand_ins(self) -> None:
+        """For a persistent request. They stay until `release`."""
         mirror: Mirror
         with progress:
             for mirror in self.mirrors:
                 mirror.allocate()
                 self.arguments[mirror.use.name] = mirror.spec()
+
+    def make_persistent(self, call: Callable[..., MPI.Prequest], owner: object) -> Any:
+        """Returns the library's request."""
+        self.keep_stand_ins()
         return self._call(call, owner)
 
     def renew(self) -> None:
@@ -194,6 +233,8 @@ class Staging(Group):
         mirror: Mirror
         for mirror in self.mirrors:
             mirror.release(self.persistent)
+        while self.duplicates:
+            self.duplicates.pop().Free()
 
     def conclude(self) -> None:
         self.release()

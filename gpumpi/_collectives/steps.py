@@ -1,20 +1,22 @@
 # cython: language_level=3
 """The kinds of step that a collective's schedule is made of."""
 
-import struct
-from typing import Any
-
+import cython
+from cython.cimports.gpumpi._base.c_task import address_of
+from cython.cimports.gpumpi._collectives.c_reduction import Reduction
 from mpi4py import MPI
 
 from gpumpi._buffers.buffer import Buffer, unreadable
 from gpumpi._buffers.datatypes import type_plans
 from gpumpi._buffers.spec import specs
+from gpumpi._collectives.limits import limits
 from gpumpi._copying.copier import Copier
 from gpumpi._core.job import job
 from gpumpi._core.operation import Operation
 from gpumpi._core.progress import progress
 from gpumpi._core.schedule import Schedule, Step
 from gpumpi._core.team import Team
+from gpumpi._device.cuda import DeviceError
 from gpumpi._device.gpu import Gpu, gpus
 from gpumpi._library.calls import STANDARD
 from gpumpi._memory.pool import Slot
@@ -24,10 +26,8 @@ from gpumpi._p2p.matching import Communicator, communicators
 from gpumpi._p2p.posting import Poster, poster
 
 _poster: Poster = poster
-# As in reduction.h and reduce.cu.
-_REDUCTION = struct.Struct("7q")
 _THREADS: int = 256
-_MOST_BLOCKS: int = 1024
+_BLOCKS_ON_A_MULTIPROCESSOR: int = 8
 
 
 def run(schedule: Schedule) -> None:
@@ -38,6 +38,14 @@ def run(schedule: Schedule) -> None:
 def part_of(buffer: Buffer, offset: int, length: int) -> Buffer:
     """A range of its packed bytes."""
     return specs.describe_part(buffer, offset, length, type_plans.get(MPI.BYTE), False)
+
+
+def detached(buffer: Buffer) -> Buffer:
+    """Once its stream has been awaited: a message of this buffer does not wait for what the user has queued since."""
+    twin: Buffer = part_of(buffer, 0, buffer.nbytes)
+    if twin.gpu is not None:
+        twin.stream = twin.gpu.service_stream
+    return twin
 
 
 def host_bytes(address: int, nbytes: int) -> Buffer:
@@ -81,7 +89,7 @@ class StreamStep(Step):
 
 
 class CopyStep(Step):
-    """Between a range of a buffer and flat memory. It needs a `StreamStep` for that buffer."""
+    """Between a range of a buffer and flat memory. The buffer's stream must have been awaited."""
 
     buffer: Buffer
     offset: int
@@ -101,45 +109,34 @@ class CopyStep(Step):
 
 
 class Scratch:
-    """Two halves of memory that a kernel can use, for a schedule to take in turn."""
-
-    HALF = 16 << 20  # at most. Ranks cut their data by it, so it is part of the wire format.
+    """Memory that a kernel can use. If there is none, the steps that use it fail, and still serve their peers."""
 
     gpu: Gpu | None
     slot: Slot | None
-    half: int
     whole: Buffer
 
-    def __init__(self, gpu: Gpu | None, half: int) -> None:
-        if gpu is None or not half:
+    def __init__(self, gpu: Gpu | None, size: int, schedule: Schedule) -> None:
+        """The schedule's run gives it back."""
+        if gpu is None or not size:
             return
-        # Few sizes, since the pool keeps each that it has served.
-        self.gpu, self.half, self.whole = gpu, 512 << 10 if half <= 512 << 10 else Scratch.HALF, Buffer()
-        with progress:
-            _poster.copier_for(gpu)
-            self.slot = pools.scratch(2 * self.half, gpu)
-        self.whole.set_contiguous(self.slot.address, 2 * self.half)
-        self.whole.stream = gpu.service_stream
+        self.gpu, self.whole = gpu, Buffer()
         try:
+            # Few sizes, since the pool keeps each that it has served.
+            self.slot = pools.scratch(1 << 20 if size <= 1 << 20 else max(size, limits.scratch), gpu)
+            schedule.at_end.append(self.release)
+            self.whole.set_contiguous(self.slot.address, size)
+            self.whole.stream = gpu.service_stream
             gpus.locate(self.slot.address, self.whole)
-        except BaseException:
-            self.release()
-            raise
+        except (DeviceError, MemoryError) as error:
+            self.whole = unreadable(error)
+            schedule.failure = schedule.failure or error
 
-    def part(self, half: int, offset: int, length: int) -> Buffer:
-        return part_of(self.whole, half * self.half + offset, length)
+    def part(self, offset: int, length: int) -> Buffer:
+        return part_of(self.whole, offset, length) if self.whole.failure is None else self.whole
 
-    def copy(self, half: int, offset: int, buffer: Buffer, gather: bool) -> Step:
-        assert self.slot is not None
-        address: int = self.slot.address + half * self.half + offset
-        return CopyStep(buffer, 0, buffer.nbytes, self.slot.region, address, gather)
-
-    def leave_to(self, schedule: Schedule) -> None:
-        """Its run gives the memory back, since that goes on after an interrupt."""
-        slot: Any = self.slot
-        if slot is not None:
-            schedule.at_end.append(slot.release)
-            self.slot = None
+    def copy(self, offset: int, buffer: Buffer, gather: bool) -> Step:
+        region: Region = Region() if self.slot is None else self.slot.region
+        return CopyStep(buffer, 0, buffer.nbytes, region, self.whole.address + offset, gather)
 
     def release(self) -> None:
         if self.slot is not None:
@@ -148,26 +145,28 @@ class Scratch:
 
 
 class ReduceStep(Step):
-    """Combines rows in one half of a scratch. `codes` are the kernel's for the element and the operation."""
+    """Runs the reduction kernel."""
 
     gpu: Gpu
-    blocks: int
-    argument: bytes
+    task: Reduction
 
-    def __init__(
-        self, scratch: Scratch, half: int, pitch: int, rows: int, length: int, codes: tuple[int, int], prefixes: bool
-    ) -> None:
-        assert scratch.gpu is not None
-        self.gpu, self.blocks = scratch.gpu, min(length // (16 * _THREADS) + 1, _MOST_BLOCKS)
-        first: int = scratch.whole.address + half * scratch.half
-        self.argument = _REDUCTION.pack(first, pitch, rows, length, *codes, prefixes)
+    def use_rows(self, first: int, pitch: int, rows: int, length: int, prefixes: bool) -> None:
+        """The total replaces the last row; with `prefixes`, each row is replaced by the total up to it."""
+        self.task.inputs[0], self.task.pitch, self.task.rows, self.task.length = first, pitch, rows, length
+        self.task.outputs[0] = first if prefixes else first + (rows - 1) * pitch
+        self.task.results, self.task.prefixes = rows if prefixes else 1, prefixes
 
     def start(self, failure: BaseException | None) -> Operation | None:
         if failure is not None:
             return None
         operation: Operation = Operation.__new__(Operation)
         copier: Copier = _poster.copier_for(self.gpu)
-        copier.outbound.compute(operation, "reduce_rows", self.blocks, _THREADS, self.argument)
+        blocks: int = min(
+            (self.task.length - 1) // (16 * _THREADS) + 1,
+            self.gpu.hardware.multiprocessors * _BLOCKS_ON_A_MULTIPROCESSOR,
+        )
+        size: int = cython.sizeof(Reduction)
+        copier.outbound.compute(operation, "reduce_rows", blocks, _THREADS, address_of(self.task), size)
         operation.begin()
         return operation
 

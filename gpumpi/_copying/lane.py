@@ -1,6 +1,8 @@
 # cython: language_level=3
 """Copies in one direction. Those that are asked for together leave as one batch, with one wait."""
 
+import cython
+
 from gpumpi._base.counters import Counters, counters
 from gpumpi._base.task import Line, Task
 from gpumpi._buffers.buffer import Buffer
@@ -97,19 +99,21 @@ class Lane:
         batch.failure = failure
         self.in_flight.append(batch)
 
-    def compute(self, task: Task, kernel: str, blocks: int, threads: int, argument: bytes) -> None:
-        """Runs another kernel as a batch of its own, and tells the task as of a copy."""
+    def compute(self, task: Task, kernel: str, blocks: int, threads: int, argument: int, size: int) -> None:
+        """Runs another kernel as a batch of its own, and tells the task as of a copy.
+
+        The first word at the address `argument` gets the address of the flag that the kernel must set at its end.
+        """
         batch: Batch = self._new_batch()
         batch.tasks.append(task)
         batch.stream, batch.flag, batch.watch.asked_at = self.streams[0], batch.own_flag, 0
         if batch.flag:
             self.gpu.clear_flag(batch.flag)
+        cython.cast(cython.p_longlong, argument)[0] = batch.flag
         try:
-            self.gpu.launch_kernel(kernel, blocks, threads, argument, batch.stream)
+            self.gpu.launch_kernel(kernel, blocks, threads, cython.cast(cython.p_char, argument)[:size], batch.stream)
             _counters.kernel_launches += 1
-            if batch.flag:
-                self.gpu.write_flag(batch.stream, batch.flag)
-            else:
+            if not batch.flag:
                 self._settle(batch, None)
         except DeviceError as error:
             self._settle(batch, error)

@@ -14,7 +14,6 @@ class Job:
     no_tokens_reason: str
     aware: bool  # the MPI library of every rank takes device pointers
     aware_collectives: bool  # also in a collective to which other ranks bring host memory
-    all_through_gpumpi: bool  # every rank has GPUMPI_COLLECTIVES=gpu
     key_low: int
     key_high: int
     rank: int

@@ -33,7 +33,7 @@ class Schedule(Persistent):
 
     steps: list[Step]
     at_end: list[Callable[[], None]]  # called when a run has finished, within a round
-    owner: object  # what must live while it runs
+    failure: BaseException | None  # every step starts as after this one
 
     def __init__(self) -> None:
         self.steps, self.at_end = [], []
@@ -51,6 +51,7 @@ class Schedule(Persistent):
         run: Run = Run()
         run.schedule, run.operations, run.failures = self, [], []
         _mpi.clear_status(run.status())
+        run.error = self.failure
         run.begin()
         run.advance()
         return run
@@ -82,7 +83,7 @@ class Run(Group):
 
     def _start(self, step: Step) -> None:
         operation: Operation | None = None
-        failure: BaseException | None = self._failure_among(step.needs)
+        failure: BaseException | None = self.schedule.failure or self._failure_among(step.needs)
         try:
             operation = step.start(failure)
         except Exception as error:

@@ -12,7 +12,6 @@ from mpi4py import MPI
 from gpumpi._base.task import Task
 from gpumpi._core.job import Job, job
 from gpumpi._core.progress import progress
-from gpumpi._core.team import Team
 from gpumpi._library.calls import Mpi, mpi
 from gpumpi._p2p.peers import peers
 from gpumpi._p2p.send import SendQueue
@@ -48,8 +47,7 @@ class Communicator:
     queues: dict[int, SendQueue]
     latest: SendQueue | None
     held: list[Held]
-    team: Team | None  # made by the first collective that gpumpi runs itself
-    ballot: Any  # the collectives' own, if it has a name that its ranks share
+    collectives: Any  # their `Sequence`, once there is one
 
     def __init__(self, comm: MPI.Comm) -> None:
         self.handle, self.plain = _mpi.handle(comm), MPI.Comm(comm)
@@ -102,12 +100,6 @@ class Communicator:
     def holds_back(self, rank: int) -> bool:
         queue: SendQueue | None = self.queues.get(rank)
         return queue is not None and queue.first_held is not None
-
-    def get_team(self) -> Team:
-        """Collective the first time."""
-        if self.team is None:
-            self.team = Team(self.plain)
-        return self.team
 
     def is_needed(self) -> bool:
         for rank in self.queues:
@@ -203,12 +195,10 @@ class Communicators:
     def forget(self, comm: object, keyval: int, handle: int) -> None:
         communicator: Communicator | None = self.by_handle.pop(handle, None)
         self.latest = None
-        if communicator is not None and communicator.ballot is not None:
-            communicator.ballot.retire()
+        if communicator is not None and communicator.collectives is not None:
+            communicator.collectives.retire()
         if communicator is not None and _job.started:
             communicator.freed = True
-            if communicator.team is not None:
-                communicator.team.free()
 
 
 communicators = Communicators()

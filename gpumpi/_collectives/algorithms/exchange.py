@@ -1,35 +1,38 @@
-"""Collectives that only move blocks: all of a rank's transfers at once, so that their copies leave in batches."""
+# cython: language_level=3
+"""Collectives that only move blocks: a rank's transfers all at once, so that their copies leave in batches."""
 
 from gpumpi._buffers.buffer import Buffer
-from gpumpi._collectives.steps import Call, Scratch, StreamStep, part_of
+from gpumpi._collectives.limits import limits
+from gpumpi._collectives.steps import Call, Scratch, part_of
 from gpumpi._core.schedule import Schedule
+from gpumpi._device.gpu import Gpu
 
-Blocks = list[tuple[int, Buffer]]  # each with its peer's rank
 
-
-def exchange(call: Call, outgoing: Blocks, incoming: Blocks) -> Schedule:
-    """An empty block travels too, so that ranks which disagree on its size do not wait for ever."""
-    schedule, team = Schedule(), call.team
+def exchange(
+    call: Call, outgoing: list[tuple[int, Buffer]], incoming: list[tuple[int, Buffer]], schedule: Schedule
+) -> None:
+    """Each block comes with its peer. An empty one travels too, so that ranks which disagree on it do not hang."""
     for rank, block in incoming:
         schedule.add(call.receive(block, rank))
-    # Each rank starts with another peer. The sort keeps the order of the blocks for one peer.
-    for rank, block in sorted(outgoing, key=lambda each: (each[0] - team.rank - 1) % team.size):
-        schedule.add(call.send(block, rank))
-    return schedule
+    # Each rank starts with another peer. The blocks for one peer keep their order.
+    for later in (True, False):
+        for rank, block in outgoing:
+            if (rank > call.team.rank) == later:
+                schedule.add(call.send(block, rank))
 
 
-def swap(call: Call, blocks: list[Buffer], scratch: Scratch) -> Schedule:
-    """An `Alltoall` in place: a piece waits in scratch until the one that it replaces has left."""
-    schedule, team = Schedule(), call.team
-    stream = schedule.add(StreamStep(max(blocks, key=lambda block: block.nbytes)))
+def swap(call: Call, incoming: list[tuple[int, Buffer]], gpu: Gpu | None, schedule: Schedule) -> None:
+    """An `Alltoall` in place: a piece waits in one half of a scratch until the one that it replaces has left."""
+    blocks = dict(incoming)
+    longest: int = min(max([block.nbytes for block in blocks.values()], default=0), limits.scratch // 2)
+    scratch: Scratch = Scratch(gpu, 2 * longest, schedule)
     free: list[list[int]] = [[], []]
-    half = 0
-    for turn in range(team.size):
-        rank = (turn - team.rank) % team.size  # whose partner in this turn is this rank
-        for offset in range(0, blocks[rank].nbytes if rank != team.rank else 0, Scratch.HALF):
-            piece = part_of(blocks[rank], offset, min(Scratch.HALF, blocks[rank].nbytes - offset))
-            arrived = schedule.add(call.receive(scratch.part(half, 0, piece.nbytes), rank), after=free[half])
+    half: int = 0
+    for turn in range(call.team.size):
+        rank = (turn - call.team.rank) % call.team.size  # whose partner in this turn is this rank
+        for offset in range(0, blocks[rank].nbytes if rank in blocks else 0, limits.scratch // 2):
+            piece = part_of(blocks[rank], offset, min(longest, blocks[rank].nbytes - offset))
+            arrived = schedule.add(call.receive(scratch.part(half * longest, piece.nbytes), rank), (), free[half])
             left = schedule.add(call.send(piece, rank))
-            free[half] = [schedule.add(scratch.copy(half, 0, piece, False), [arrived, stream], [left])]
+            free[half] = [schedule.add(scratch.copy(half * longest, piece, False), [arrived], [left])]
             half = 1 - half
-    return schedule

@@ -1,123 +1,256 @@
-"""Reductions: each rank collects its share of every input, combines those in rank order, and hands out the result.
+# cython: language_level=3
+"""Reductions over messages. The input is cut into shares, and each share is combined at its owner.
 
-The shares go in rounds through the two halves of a scratch of fixed size, so one round's transfers overlap the kernel
-of the round before.
+On one node, the owner collects the share from every rank and combines it in rank order. Between nodes, it climbs
+a tree: one rank of each node, its hub, combines that node's inputs, and the hubs of up to eight nodes or groups are
+combined in turn. The result comes down the same tree. Each share has other hubs, which spreads the work.
+
+The shares go in rounds through a scratch of fixed size, and each round is one stage behind the one before it.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from __future__ import annotations
+
+from cython.cimports.gpumpi._collectives import c_roles
 
 from gpumpi._buffers.buffer import Buffer
-from gpumpi._collectives.steps import Call, ReduceStep, Scratch, StreamStep, part_of
+from gpumpi._collectives.limits import limits
+from gpumpi._collectives.plan import Plan
+from gpumpi._collectives.steps import Call, ReduceStep, Scratch, detached, part_of
 from gpumpi._core.schedule import Schedule
+from gpumpi._core.team import Team
 
 # Whole elements of every type, and rows that start on the kernel's widest words.
-GRAIN = 768
+_GRAIN: int = 768
+_FAN_IN: int = 8
+_SHARES_IN_A_ROUND: int = 16  # between nodes
+_SHORTEST_SHARE: int = 64 << 10  # between nodes, unless the input is shorter
 
 
-class Share(NamedTuple):
+class Share:
     owner: int
     offset: int  # in every rank's input
     length: int
     destination: int  # its offset in an output
+    index: int  # within its round
+    # This rank's way up the tree: at each level, the hub and the ranks that it collects from.
+    hubs: list[int]
+    members: list[list[int]]
+    # What this rank has of it so far, the steps that have made that, and where its rows begin in the scratch.
+    piece: Buffer
+    needs: list[int]
+    rows: int
 
-
-Round = list[Share]  # with at most one share for each owner
-
-
-def longest_share(ranks: int) -> int:
-    return Scratch.HALF // ranks // GRAIN * GRAIN
-
-
-def padded(length: int) -> int:
-    return -(-length // GRAIN) * GRAIN
-
-
-def even_rounds(nbytes: int, ranks: int) -> list[Round]:
-    length = min(longest_share(ranks), padded(-(-nbytes // ranks)))
-    offsets = range(0, nbytes, length)
-    shares = [Share(index % ranks, at, min(length, nbytes - at), at) for index, at in enumerate(offsets)]
-    return [shares[first : first + ranks] for first in range(0, len(shares), ranks)]
-
-
-def scattered_rounds(sizes: Sequence[int], in_place: bool) -> list[Round]:
-    """Each rank owns its block. In place, a result overwrites earlier input, so the input is taken in its order."""
-    rounds: list[Round] = []
-    length, start = longest_share(len(sizes)), 0
-    for owner, size in enumerate(sizes):
-        for index, at in enumerate(range(0, size, length), max(len(rounds) - 1, 0) if in_place else 0):
-            if index == len(rounds):
-                rounds.append([])
-            rounds[index].append(Share(owner, start + at, min(length, size - at), at))
-        start += size
-    return rounds
+    def __init__(self, owner: int, offset: int, length: int, destination: int) -> None:
+        self.owner, self.offset, self.length, self.destination = owner, offset, length, destination
 
 
 class Shares:
-    def __init__(self, source: Buffer, target: Buffer | None, rounds: list[Round], rows: dict[int, int] | None) -> None:
-        """`rows` gives each rank that gets results the last rank whose input they hold. None: each owner keeps its."""
-        self.source, self.target, self.rounds, self.rows = source, target, rounds, rows
-        self.schedule = Schedule()
-        self.reading: list[list[int]] = []  # for each round, the steps that read the input
-        self.filling: list[list[int]] = []  # those that fill its half of the scratch
-        self.emptying: list[list[int]] = [[], []]  # for each half
+    plan: Plan
+    team: Team
+    call: Call
+    schedule: Schedule
+    source: Buffer
+    target: Buffer | None
+    nodes: list[list[int]]
+    node_of: dict[int, int]
+    levels: int
+    width: int  # the most shares in a round
+    pitch: int  # the longest share
+    room: int  # of a round in the scratch
+    scratch: Scratch
+    used: list[int]  # of each round's room
+    users: list[list[int]]  # for each round, the steps that use its room
+    readers: list[list[int]]  # and those that read the input
 
-    def scratch_size(self, ranks: int) -> int:
-        return ranks * max(padded(share.length) for shares in self.rounds for share in shares)
+    def __init__(self, plan: Plan, call: Call, schedule: Schedule) -> None:
+        self.plan, self.team, self.call, self.schedule = plan, plan.team, call, schedule
+        self.source = detached(plan.source.part(0))
+        self.target = detached(plan.target.part(0)) if plan.target.nbytes else None
+        self.nodes = [self.team.everyone] if self._is_scan() else self.team.nodes()
+        self.node_of = {rank: node for node in range(len(self.nodes)) for rank in self.nodes[node]}
+        self.levels = 1
+        while _FAN_IN ** (self.levels - 1) < len(self.nodes):
+            self.levels += 1
+        size: int = self.team.size
+        self.width = size if self.levels == 1 else min(size, _SHARES_IN_A_ROUND)
+        # At each level, a rank is the hub of its part of a round's shares, and of the one that it owns.
+        widest: int = max([len(ranks) for ranks in self.nodes])
+        rows: int = self.levels * self.width + 2 * widest + 2 * (self.levels - 1) * min(len(self.nodes), _FAN_IN)
+        rows = size if self.levels == 1 else rows
+        wanted: int = max(plan.sizes) if plan.sizes is not None else -(-plan.block // self.width)
+        wanted = max(wanted, min(plan.block, _SHORTEST_SHARE) if self.levels > 1 else 1)
+        self.pitch = max(min(limits.scratch // (self.levels + 1) // rows, wanted + _GRAIN - 1) // _GRAIN, 1) * _GRAIN
+        self.room = rows * self.pitch
 
-    def build(self, call: Call, scratch: Scratch, codes: tuple[int, int]) -> Schedule:
-        """Every rank lists the phases in the same order, which is what matches their messages."""
-        buffers = [self.source] if self.target is None else [self.source, self.target]
-        self.streams = [self.schedule.add(StreamStep(buffer)) for buffer in buffers]
-        self.call, self.scratch, self.codes = call, scratch, codes
-        self.collect(0)
-        for number in range(len(self.rounds)):
-            if number + 1 < len(self.rounds):
-                self.collect(number + 1)
-            self.hand_out(number)
-        return self.schedule
+    def _is_scan(self) -> bool:
+        return self.plan.method.role == c_roles.SCAN or self.plan.method.role == c_roles.EXSCAN
 
-    def peers(self) -> list[int]:
-        rank, size = self.call.team.rank, self.call.team.size
-        return [(rank + step) % size for step in range(1, size)]
-
-    def collect(self, number: int) -> None:
-        add, call, me, half = self.schedule.add, self.call, self.call.team.rank, number % 2
-        reading, filling = [], []
-        for share in sorted(self.rounds[number], key=lambda share: (share.owner - me) % call.team.size):
-            piece, pitch = part_of(self.source, share.offset, share.length), padded(share.length)
-            if share.owner != me:
-                reading.append(add(call.send(piece, share.owner)))
-                continue
-            for rank in self.peers():
-                row = self.scratch.part(half, rank * pitch, share.length)
-                filling.append(add(call.receive(row, rank), after=self.emptying[half]))
-            filling.append(add(self.scratch.copy(half, me * pitch, piece, True), self.streams, self.emptying[half]))
-        self.reading.append(reading)
-        self.filling.append(filling)
-
-    def hand_out(self, number: int) -> None:
-        add, call, me, half = self.schedule.add, self.call, self.call.team.rank, number % 2
-        rows = {me: call.team.size - 1} if self.rows is None else self.rows
-        own = None
-        for share in self.rounds[number]:
-            if share.owner == me:
-                own = share
-            elif self.rows is not None and self.target is not None:
-                # In place too: the result cannot come before its owner has the input that it replaces.
-                add(call.receive(part_of(self.target, share.destination, share.length), share.owner))
-        if own is None:
-            return
-        pitch, prefixes = padded(own.length), any(row < call.team.size - 1 for row in rows.values())
-        kernel = ReduceStep(self.scratch, half, pitch, call.team.size, own.length, self.codes, prefixes)
-        reduced = [add(kernel, self.filling[number])]
-        self.emptying[half] = reduced + [
-            add(call.send(self.scratch.part(half, rows[rank] * pitch, own.length), rank), reduced)
-            for rank in self.peers()
-            if rank in rows
+    def _even_rounds(self) -> list[list[Share]]:
+        nbytes: int = self.plan.block
+        # Consecutive shares go to different nodes.
+        owners = [
+            ranks[place] for place in range(max(map(len, self.nodes))) for ranks in self.nodes if place < len(ranks)
         ]
-        if self.target is not None:
-            copy = self.scratch.copy(half, rows[me] * pitch, part_of(self.target, own.destination, own.length), False)
-            earlier_reads = [step for steps in self.reading[: number + 1] for step in steps]
-            self.emptying[half].append(add(copy, reduced, earlier_reads))
-            self.reading[: number + 1] = [[]] * (number + 1)
+        shares = [
+            Share(owners[at // self.pitch % len(owners)], at, min(self.pitch, nbytes - at), at)
+            for at in range(0, nbytes, self.pitch)
+        ]
+        return [shares[first : first + self.width] for first in range(0, len(shares), self.width)]
+
+    def _scattered_rounds(self, sizes: list[int]) -> list[list[Share]]:
+        """Each rank owns its block. In place, a result overwrites earlier input, so the input is taken in its order."""
+        rounds: list[list[Share]] = []
+        start: int = 0
+        for owner, size in enumerate(sizes):
+            first: int = max(len(rounds) - 1, 0) if self.plan.in_place else 0
+            for index, at in enumerate(range(0, size, self.pitch), first):
+                if index == len(rounds):
+                    rounds.append([])
+                rounds[index].append(Share(owner, start + at, min(self.pitch, size - at), at))
+            start += size
+        return [each[at : at + self.width] for each in rounds for at in range(0, len(each), self.width)]
+
+    def _hub(self, share: Share, level: int, first: int) -> int:
+        """Of the nodes that are combined at this level, from the `first` on."""
+        index: int = share.index
+        if 0 <= self.node_of[share.owner] - first < _FAN_IN**level:
+            return share.owner
+        if not level:
+            return self.nodes[first][index % len(self.nodes[first])]
+        groups = range(first, min(first + _FAN_IN**level, len(self.nodes)), _FAN_IN ** (level - 1))
+        return self._hub(share, level - 1, groups[index % len(groups)])
+
+    def _find_way(self, share: Share) -> None:
+        node: int = self.node_of[self.team.rank]
+        share.hubs, share.members = [self._hub(share, 0, node)], [self.nodes[node]]
+        share.piece, share.needs = part_of(self.source, share.offset, share.length), []
+        for level in range(1, self.levels):
+            if share.hubs[-1] != self.team.rank:
+                break
+            span: int = int(_FAN_IN**level)
+            first: int = node // span * span
+            groups = range(first, min(first + span, len(self.nodes)), span // _FAN_IN)
+            share.hubs.append(self._hub(share, level, first))
+            share.members.append([self._hub(share, level - 1, group) for group in groups])
+
+    def build(self) -> None:
+        """Every rank lists the stages in the same order, which is what matches their messages."""
+        share: Share
+        rounds = self._even_rounds() if self.plan.sizes is None else self._scattered_rounds(self.plan.sizes)
+        self.scratch = Scratch(self.plan.gpu, min(len(rounds), self.levels + 1) * self.room, self.schedule)
+        self.used, self.users, self.readers = [0] * len(rounds), [[] for _ in rounds], [[] for _ in rounds]
+        for shares in rounds:
+            for index, share in enumerate(shares):
+                share.index = index
+                self._find_way(share)
+        for tick in range(len(rounds) + 2 * self.levels - 1):
+            for stage in range(max(tick - len(rounds) + 1, 0), min(tick + 1, 2 * self.levels)):
+                self._add_stage(rounds[tick - stage], tick - stage, stage)
+
+    def _add_stage(self, shares: list[Share], number: int, stage: int) -> None:
+        """Steps start in their order, so the shares for which this rank has nothing to wait for come first."""
+        share: Share
+        level: int = stage if stage < self.levels else 2 * self.levels - 1 - stage
+        if stage == self.levels and self.plan.method.role == c_roles.REDUCE and self.target is not None:
+            for share in shares:
+                if share.owner != self.team.rank:
+                    place = part_of(self.target, share.destination, share.length)
+                    self.schedule.add(self.call.receive(place, share.owner))
+        for as_hub in (False, True):
+            # Each rank starts with another peer.
+            for share in shares[self.team.rank :] + shares[: self.team.rank] if self.levels == 1 else shares:
+                if level >= len(share.hubs) or (share.hubs[level] == self.team.rank) != as_hub:
+                    continue
+                if 0 < stage <= self.levels:
+                    self._combine(share, number, stage - 1)
+                if stage < self.levels:
+                    self._collect(share, number, level)
+                else:
+                    self._hand_down(share, number, level)
+
+    def _collect(self, share: Share, number: int, level: int) -> None:
+        schedule, me = self.schedule, self.team.rank
+        members: list[int] = share.members[level]
+        if share.hubs[level] != me:
+            sent = schedule.add(self.call.send(share.piece, share.hubs[level]), share.needs)
+            (self.users if share.needs else self.readers)[number].append(sent)
+            return
+        if len(members) == 1 < self.levels:
+            return
+        share.rows = number % (self.levels + 1) * self.room + self.used[number]
+        self.used[number] += len(members) * self.pitch
+        assert self.used[number] <= self.room
+        free = self.users[number - self.levels - 1] if number > self.levels else []
+        filled = [
+            schedule.add(
+                self.call.receive(self.scratch.part(share.rows + row * self.pitch, share.length), members[row]),
+                (),
+                free,
+            )
+            for row in range(len(members))
+            if members[row] != me
+        ]
+        own = schedule.add(
+            self.scratch.copy(share.rows + members.index(me) * self.pitch, share.piece, True), share.needs, free
+        )
+        (self.users if share.needs else self.readers)[number].append(own)
+        share.needs = [*filled, own]
+
+    def _combine(self, share: Share, number: int, level: int) -> None:
+        if (
+            level >= len(share.hubs)
+            or share.hubs[level] != self.team.rank
+            or len(share.members[level]) == 1 < self.levels
+        ):
+            return
+        rows: int = len(share.members[level])
+        kernel: ReduceStep = ReduceStep()
+        kernel.gpu, kernel.task.element, kernel.task.operation = self.plan.gpu, self.plan.element, self.plan.operation  # type: ignore[assignment]
+        kernel.use_rows(self.scratch.whole.address + share.rows, self.pitch, rows, share.length, self._is_scan())
+        share.needs = [self.schedule.add(kernel, share.needs)]
+        share.rows += (rows - 1) * self.pitch
+        share.piece = self.scratch.part(share.rows, share.length)
+        self.users[number] += share.needs
+
+    def _row_for(self, share: Share, rank: int) -> int:
+        """Where the owner has that rank's result. Negative if it gets none."""
+        role: int = self.plan.method.role
+        if self._is_scan():
+            last: int = rank - (role == c_roles.EXSCAN)
+            return share.rows - (self.team.size - 1 - last) * self.pitch if last >= 0 else -1
+        return share.rows if role == c_roles.ALLREDUCE or rank == self._sole_receiver(share) else -1
+
+    def _sole_receiver(self, share: Share) -> int:
+        return self.plan.root if self.plan.sizes is None else share.owner
+
+    def _hand_down(self, share: Share, number: int, level: int) -> None:
+        """In place too: a result cannot come before its owner has the input that it replaces."""
+        schedule, me, hub = self.schedule, self.team.rank, share.hubs[level]
+        to_all: bool = self.plan.method.role == c_roles.ALLREDUCE or self._is_scan()
+        place = None if self.target is None else part_of(self.target, share.destination, share.length)
+        if hub != me:
+            if to_all and place is not None:
+                share.piece, share.needs = place, [schedule.add(self.call.receive(place, hub))]
+        elif level < self.levels - 1:
+            for rank in share.members[level] if to_all else ():
+                if rank != me:
+                    schedule.add(self.call.send(share.piece, rank), share.needs)
+        else:
+            ranks = share.members[level] if to_all else [self._sole_receiver(share)]
+            turn: int = ranks.index(me) if me in ranks else 0
+            for rank in ranks[turn:] + ranks[:turn]:
+                if rank != me and (row := self._row_for(share, rank)) >= 0:
+                    self.users[number].append(
+                        schedule.add(self.call.send(self.scratch.part(row, share.length), rank), share.needs)
+                    )
+            if place is not None and (row := self._row_for(share, me)) >= 0:
+                self._keep(share, number, row, place)
+
+    def _keep(self, share: Share, number: int, row: int, place: Buffer) -> None:
+        earlier = [step for steps in self.readers[: number + 1] for step in steps] if self.plan.overwrites else []
+        self.readers[: number + 1] = [[] for _ in range(number + 1)]
+        share.piece, share.needs = (
+            place,
+            [self.schedule.add(self.scratch.copy(row, place, False), share.needs, earlier)],
+        )
+        self.users[number] += share.needs

@@ -1,24 +1,34 @@
+# cython: language_level=3
 """A binomial tree: each rank gets the data once, and hands it to half of those that are left to it."""
 
 from gpumpi._buffers.buffer import Buffer
-from gpumpi._collectives.steps import Call
+from gpumpi._collectives.steps import Call, part_of
 from gpumpi._core.schedule import Schedule
+
+# The data travels in pieces, so that a rank passes one on while the next ones arrive.
+_PIECES: int = 8
+_SHORTEST_PIECE: int = 512 << 10
+_UNDER_WAY: int = 2
 
 
 def parent_and_children(ranks: list[int], rank: int, root: int) -> tuple[int | None, list[int]]:
     first, size = ranks.index(root), len(ranks)
     place = (ranks.index(rank) - first) % size
-    span = place & -place or 1 << (size - 1).bit_length()
+    span = place & -place or 1 << int(size - 1).bit_length()
     below = [place + (1 << bit) for bit in reversed(range(span.bit_length() - 1)) if place + (1 << bit) < size]
     parent = ranks[(first + place - span) % size] if place else None
     return parent, [ranks[(first + each) % size] for each in below]
 
 
-def tree_broadcast(call: Call, buffer: Buffer, root: int) -> Schedule:
-    schedule = Schedule()
-    parent, children = parent_and_children(list(range(call.team.size)), call.team.rank, root)
-    arrival = [] if parent is None else [schedule.add(call.receive(buffer, parent))]
-    previous: list[int] = []
-    for child in children:  # one at a time, so that the child with most to pass on gets the whole bandwidth
-        previous = [schedule.add(call.send(buffer, child), arrival, previous)]
-    return schedule
+def tree_broadcast(call: Call, buffer: Buffer, root: int, schedule: Schedule) -> None:
+    parent, children = parent_and_children(call.team.everyone, call.team.rank, root)
+    length: int = (
+        buffer.nbytes if call.team.size < 4 else max(buffer.nbytes // (16 * _PIECES) * 16 + 16, _SHORTEST_PIECE)
+    )
+    pieces = [part_of(buffer, at, min(length, buffer.nbytes - at)) for at in range(0, buffer.nbytes, length)]
+    arrivals = [[] if parent is None else [schedule.add(call.receive(piece, parent))] for piece in pieces]
+    sends: list[list[int]] = [[]] * _UNDER_WAY
+    for index in range(len(pieces)):
+        sends.append(
+            [schedule.add(call.send(pieces[index], child), arrivals[index], sends[index]) for child in children]
+        )

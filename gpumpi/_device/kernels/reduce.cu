@@ -1,30 +1,92 @@
 // Combines rows of elements in the order of the rows, so a result's bits do not depend on the grid. It never waits.
 #include "elements.h"
 
-template <typename Element> __device__ void reduce_as(const Reduction &task) {
+struct __align__(16) Raw {
+    unsigned long long low, high;
+};
+
+// For the ends of rows, for views that start anywhere, and for elements that do not fill 16 bytes.
+template <typename Unit> __device__ Raw load_units(long long address, int length) {
+    Raw raw = {0, 0};
+#pragma unroll 4
+    for (int at = 0; at < length; at += sizeof(Unit))
+        (at < 8 ? raw.low : raw.high) |= (unsigned long long)*(const Unit *)(address + at) << at % 8 * 8;
+    return raw;
+}
+
+template <typename Unit> __device__ void store_units(long long address, int length, Raw raw) {
+#pragma unroll 1
+    for (int at = 0; at < length; at += sizeof(Unit)) *(Unit *)(address + at) = (at < 8 ? raw.low : raw.high) >> at % 8 * 8;
+}
+
+// Not inlined, or NVRTC takes several times as long.
+__device__ __noinline__ Raw load_slowly(long long address, int length) {
+    return (address | length) % 4 ? load_units<unsigned char>(address, length) : load_units<unsigned>(address, length);
+}
+
+__device__ __noinline__ void store_slowly(long long address, int length, Raw raw) {
+    (address | length) % 4 ? store_units<unsigned char>(address, length, raw) : store_units<unsigned>(address, length, raw);
+}
+
+__device__ Raw load_raw(long long address, int length) {
+    return (address | length) & 15 ? load_slowly(address, length) : *(const Raw *)address;
+}
+
+__device__ void store_raw(long long address, int length, Raw raw) {
+    if ((address | length) & 15) store_slowly(address, length, raw);
+    else *(Raw *)address = raw;
+}
+
+template <typename Element> __device__ void reduce_as(const Reduction *task) {
     typedef Bundle<typename Element::Stored> Word;
     const long long size = sizeof(Word), step = size * gridDim.x * blockDim.x;
+    const int rows = task->rows, operation = task->operation;
     Element element;
-    for (long long at = size * (blockIdx.x * blockDim.x + threadIdx.x); at < task.length; at += step) {
+#pragma unroll 1
+    for (long long at = size * (blockIdx.x * blockDim.x + threadIdx.x); at < task->length; at += step) {
+        const int length = task->length - at < size ? task->length - at : size;
         typename Element::Value totals[Word::COUNT];
-        Word word = *(Word *)(task.first + at);
-        for (int item = 0; item < Word::COUNT; item++) totals[item] = element.load(word.items[item]);
-#pragma unroll 1  // or NVRTC takes several times as long
-        for (long long row = 1; row < task.rows; row++) {
-            Word *place = (Word *)(task.first + row * task.pitch + at);
-            word = *place;
-            for (int item = 0; item < Word::COUNT; item++)
-                totals[item] = element.combine(task.operation, totals[item], element.load(word.items[item]));
-            if (!task.prefixes && row + 1 < task.rows) continue;
+        // A row is loaded before the one ahead of it is stored, and two loads are in flight.
+        Raw raw, next = load_raw(task->inputs[0] + at, length);
+#pragma unroll 1
+        for (int row = 0; row < rows; row++) {
+            raw = next;
+            if (row + 1 < rows) next = load_raw(ROW_ADDRESS(task, inputs, row + 1) + at, length);
+            Word word = with_bits_of<Word>(raw);
+            for (int item = 0; item < Word::COUNT; item++) {
+                typename Element::Value value = element.load(word.items[item]);
+                totals[item] = row ? element.combine(operation, totals[item], value) : value;
+            }
+            if (!task->prefixes && row + 1 < rows) continue;
             for (int item = 0; item < Word::COUNT; item++) word.items[item] = element.store(totals[item]);
-            *place = word;
+            if (row) memcpy(&raw, &word, sizeof word);
+#pragma unroll 1
+            for (int result = task->prefixes ? row : 0; result < (task->prefixes ? row + 1 : task->results); result++)
+                if (long long output = ROW_ADDRESS(task, outputs, result)) store_raw(output + at, length, raw);
         }
     }
 }
 
 struct RowReduction {
-    const Reduction &task;
+    const Reduction *task;
     template <typename Element> __device__ void on() const { reduce_as<Element>(task); }
 };
 
-extern "C" __global__ void __launch_bounds__(256) reduce_rows(Reduction task) { with_element(task.element, RowReduction{task}); }
+// One is enough, since all launches on a GPU share a stream.
+__device__ unsigned finished_reducers;
+
+extern "C" __global__ void __launch_bounds__(256) reduce_rows(const Reduction argument) {
+    // The tables are indexed at run time, for which each thread would get a copy of an argument.
+    __shared__ Reduction task;
+    for (unsigned i = threadIdx.x; i < sizeof task / 8; i += blockDim.x) ((long long *)&task)[i] = ((const long long *)&argument)[i];
+    __syncthreads();
+    with_element(task.element, RowReduction{&task});
+    __syncthreads();
+    if (threadIdx.x || !task.flag) return;
+    if (gridDim.x > 1) {
+        __threadfence();
+        if (atomicInc(&finished_reducers, gridDim.x - 1) != gridDim.x - 1) return;
+    }
+    __threadfence_system();
+    *(volatile unsigned *)task.flag = 1;
+}

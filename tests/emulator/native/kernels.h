@@ -57,7 +57,9 @@ template <typename Word> static void __stcs(Word *word, Word value) { *word = va
 #undef __device__
 #define __device__
 #include "link.cu"
+#define __noinline__
 #include "reduce.cu"
+#undef __noinline__
 
 struct Function {
     Context *context;
@@ -178,8 +180,14 @@ static void launch_reduction(const void *argument, Stream *stream, Index grid) {
     Reduction task;
     memcpy(&task, argument, sizeof task);
     enqueue(stream, {[=, context = stream->context]() mutable {
-        if (task.pitch % 16 || task.length > task.pitch) crash("a reduction's rows overlap or are misaligned", task.first, task.pitch);
-        task.first = reach(context, task.first, task.rows * task.pitch, 16);
+        auto translate = [&](i64 *list, i64 count) {
+            if (task.pitch) list[0] = reach(context, list[0], (count - 1) * task.pitch + task.length);
+            else if (count > MOST_ROWS_BY_ADDRESS) crash("a reduction has too many rows", 0, count);
+            for (i64 row = 0; row < count && !task.pitch; row++)
+                if (list[row] || list == task.inputs) list[row] = reach(context, list[row], task.length);
+        };
+        translate(task.inputs, task.rows), translate(task.outputs, task.results);
+        if (task.flag) task.flag = reach(context, task.flag, 4, 4);
         run_blocks(grid, [&] { reduce_rows(task); });
     }});
 }

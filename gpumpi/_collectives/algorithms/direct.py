@@ -1,0 +1,314 @@
+# cython: language_level=3
+"""Within a node, ranks work straight on each other's memory, in one step and without messages.
+
+Each rank exposes what it reads and what it writes, in a notice on its board: the array's own allocation, or else a
+packed copy in its outbox or in shared host memory. If all of that is on the host, the CPUs do the work, and otherwise
+one kernel on each rank. Of the ranks that take turns on a GPU, the first works for all, which saves the switches.
+"""
+
+import os
+
+import cython
+from cython.cimports.gpumpi._collectives import c_board, c_combine, c_roles
+from cython.cimports.gpumpi._collectives.c_board import Notice
+from cython.cimports.gpumpi._device import c_pieces
+from cython.cimports.libc.string import memcpy
+
+from gpumpi._base.containers import Stack
+from gpumpi._base.counters import Counters, counters
+from gpumpi._buffers.buffer import Buffer
+from gpumpi._collectives.board import Board
+from gpumpi._collectives.exposure import Exposer, exposer
+from gpumpi._collectives.plan import Plan, Side
+from gpumpi._collectives.steps import ReduceStep
+from gpumpi._copying.copier import Copier
+from gpumpi._core.operation import Group, Operation
+from gpumpi._core.team import Team
+from gpumpi._memory.mappings import Mapping, Mappings, mappings
+from gpumpi._memory.regions import Region
+from gpumpi._p2p.arrivals import control_inbox
+from gpumpi._p2p.neighbours import neighbours
+from gpumpi._p2p.peers import peers
+from gpumpi._p2p.posting import Poster, poster
+from gpumpi._p2p.protocols.protocol import Chunk
+
+_counters: Counters = counters
+_exposer: Exposer = exposer
+_mappings: Mappings = mappings
+_poster: Poster = poster
+_SOURCE: int = 0
+_TARGET: int = 1
+# Whole elements of every type, and shares that start on the kernel's widest words. A smaller one is not worth a rank.
+_GRAIN: int = 768 * 16
+_LEAD: int = int(os.environ.get("COLL_LEAD", "0"))
+
+
+class OwnNotices:
+    draft: Notice
+    spare: Stack
+
+    def __init__(self) -> None:
+        self.spare = Stack()
+        for index in range(c_board.NOTICES):
+            self.spare.push(index)
+
+
+_notices: OwnNotices = OwnNotices()
+_kernel: ReduceStep = ReduceStep()
+
+
+class OutOfReach(Exception):
+    """Its argument is the trouble."""
+
+
+class Direct:
+    """A team has one, for the call that is running."""
+
+    board: Board
+    team: Team
+    plan: Plan | None
+    notice: int  # this rank's; negative if it has none
+    held: list[Mapping]
+    # For each rank: the address of its notice, and where this rank has mapped its two sides.
+    notices: Stack
+    bases: Stack
+    on_host: bool
+    overwrites: bool  # on some rank
+    all_sources: bool  # are exposed
+    all_targets: bool
+
+    def __init__(self, board: Board) -> None:
+        self.board, self.team, self.held, self.notices, self.bases = board, board.team, [], Stack(), Stack()
+        for _ in range(2 * self.team.size):
+            self.notices.push(0)
+            self.bases.push(0)
+
+    def begin(self, plan: Plan) -> None:
+        """Finds memory for the sides. Those that get a slot must be gathered into it and scattered from it."""
+        self.plan, self.notice = plan, -1
+        edges: int = max(self.team.size, len(plan.source.peers), len(plan.target.peers))
+        if edges <= c_board.MOST_EDGES and _notices.spare.count and _exposer.expose(plan, not self.board.out_of_reach):
+            self.notice = _notices.spare.pop()
+
+    def publish(self) -> None:
+        plan: Plan | None = self.plan
+        assert plan is not None
+        if self.notice >= 0:
+            _notices.draft.gpu = 0 if plan.gpu is None else plan.gpu.identity
+            _notices.draft.takes_turns = plan.gpu is not None and (plan.gpu.contested or plan.larger_side() <= _LEAD)
+            _notices.draft.overwrites = plan.overwrites and plan.source.slot is None and plan.target.slot is None
+            self._describe(plan.source, _SOURCE)
+            self._describe(plan.target, _TARGET)
+            own = c_board.notice_at(self.board.rings[self.team.rank], self.notice)
+            c_board.publish(own, cython.address(_notices.draft))
+
+    def _describe(self, side: Side, which: int) -> None:
+        edge: int
+        packed: int = 0
+        region: Region | None = side.region
+        exposure = cython.address(_notices.draft.sides[which])
+        exposure.in_region, exposure.count = region is not None or not side.nbytes, len(side.peers)
+        exposure.region.size = exposure.region.gpu = 0
+        if region is not None:
+            exposure.region.identity, exposure.region.address = region.identity, region.address
+            exposure.region.size, exposure.region.lasting = region.size, region.lasting
+            exposure.region.gpu = 0 if region.gpu is None else region.gpu.identity
+            memcpy(exposure.region.handle, cython.cast(cython.p_char, region.handle), 64)
+        for edge in range(len(side.peers)):
+            address: int = (
+                side.part(edge).address + side.start(edge) if side.slot is None else side.slot.address + packed
+            )
+            exposure.edges[edge].peer, exposure.edges[edge].length = side.peers[edge], side.length(edge)
+            exposure.edges[edge].offset = 0 if region is None else address - region.address
+            packed += 0 if side.repeats else exposure.edges[edge].length
+
+    def survey(self) -> bool:
+        """Once all ranks are ready: whether the call can run this way. Every rank finds the same."""
+        rank: int
+        assert self.plan is not None
+        self.on_host = self.all_sources = self.all_targets = True
+        self.overwrites = False
+        for rank in range(self.team.size):
+            index: int = c_board.notice_on(self.board.lines[rank])
+            if index < 0:
+                return False
+            notice = c_board.notice_at(self.board.rings[rank], index)
+            self.notices.words.items[rank] = cython.cast(cython.longlong, notice)
+            self.bases.words.items[2 * rank + _SOURCE] = self.bases.words.items[2 * rank + _TARGET] = 0
+            self.all_sources &= notice.sides[_SOURCE].in_region
+            self.all_targets &= notice.sides[_TARGET].in_region
+            self.on_host &= not notice.sides[_SOURCE].region.gpu and not notice.sides[_TARGET].region.gpu
+            self.overwrites |= notice.overwrites
+        self.on_host &= self.all_sources and self.all_targets
+        if self.plan.method.reduces:
+            return self.all_sources and self.all_targets
+        return self.all_sources or self.all_targets
+
+    def _worker(self, rank: int) -> int:
+        """The rank that does this one's work."""
+        other: int
+        notice = cython.cast(cython.pointer(Notice), self.notices.words.items[rank])
+        if notice.takes_turns and self.all_sources and self.all_targets and not self.on_host:
+            for other in range(rank):
+                earlier = cython.cast(cython.pointer(Notice), self.notices.words.items[other])
+                if earlier.gpu == notice.gpu and earlier.takes_turns:
+                    return other
+        return rank
+
+    def _base(self, rank: int, which: int) -> int:
+        """The address here of that rank's region."""
+        assert self.plan is not None
+        place: int = 2 * rank + which
+        if not self.bases.words.items[place]:
+            side: Side = self.plan.target if which == _TARGET else self.plan.source
+            region: Region | None = side.region if rank == self.team.rank else self._open(rank, which)
+            assert region is not None
+            if region.gpu is None and not region.pinned and not self.on_host:
+                raise OutOfReach(c_board.OUT_OF_REACH)
+            self.bases.words.items[place] = region.address
+        return self.bases.words.items[place]
+
+    def _open(self, rank: int, which: int) -> Region:
+        assert self.plan is not None
+        record = cython.address(cython.cast(cython.pointer(Notice), self.notices.words.items[rank]).sides[which].region)
+        mapping: Mapping = _mappings.use(self.team.world_ranks[rank], record.identity)
+        self.held.append(mapping)
+        if mapping.handle is None:
+            _mappings.fill(mapping, record.handle[:64], record.address, record.size, record.gpu, record.lasting)
+        if record.gpu and mapping.region is None:
+            self._check_peer(mapping)
+        region: Region | None = _mappings.open(mapping, None if self.on_host else self.plan.gpu)
+        if region is None:
+            self._give_up(mapping.failure, mapping.refused and record.gpu != 0)
+        assert region is not None
+        if record.gpu and region.gpu is not self.plan.gpu:
+            self._give_up("the memory is mapped for another GPU of this rank", False)
+        return region
+
+    def _check_peer(self, mapping: Mapping) -> None:
+        assert self.plan is not None and self.plan.gpu is not None
+        if mapping.source_gpu != self.plan.gpu.identity:
+            chunk: Chunk = Chunk()
+            chunk.mapping, chunk.peer = mapping, peers.get(mapping.rank)
+            control_inbox.read_all()
+            if (objection := neighbours.objection(chunk, self.plan.gpu)) is not None:
+                self._give_up(objection, chunk.unreachable)
+
+    def _give_up(self, reason: str | None, for_good: bool) -> None:
+        _counters.fall_back("mapped collective", reason)
+        raise OutOfReach(c_board.OUT_OF_REACH | c_board.NEVER_IN_REACH * for_good)
+
+    def _address(self, rank: int, which: int, edge: int) -> int:
+        notice = cython.cast(cython.pointer(Notice), self.notices.words.items[rank])
+        return self._base(rank, which) + notice.sides[which].edges[edge].offset
+
+    def work(self, group: Group | None) -> int:
+        """Starts this rank's part, as members of the group; without one, only maps the memory. Returns its trouble."""
+        rank: int
+        trouble: int = 0
+        assert self.plan is not None
+        try:
+            if self.plan.method.reduces and self.plan.sizes is None:
+                self._reduce_share(group)
+                return 0
+            for rank in range(self.team.size):
+                if self._worker(rank) != self.team.rank:
+                    continue
+                if self.plan.sizes is not None:
+                    self._reduce(sum(self.plan.sizes[:rank]), self.plan.sizes[rank], rank, group)
+                elif group is not None:
+                    trouble |= self._move(rank, _TARGET if self.all_sources else _SOURCE, group)
+        except OutOfReach as error:
+            trouble |= error.args[0]
+        if self.plan.gpu is not None and not self.on_host:
+            _poster.copier_for(self.plan.gpu).inbound.flush()
+        return trouble
+
+    def _move(self, rank: int, near: int, group: Group) -> int:
+        """Pulls the blocks of that rank's target, or pushes those of its source."""
+        edge: int
+        assert self.plan is not None
+        own: Side = self.plan.target if near == _TARGET else self.plan.source
+        exposure = cython.address(cython.cast(cython.pointer(Notice), self.notices.words.items[rank]).sides[near])
+        for edge in range(exposure.count):
+            peer: int = exposure.edges[edge].peer
+            far = cython.address(cython.cast(cython.pointer(Notice), self.notices.words.items[peer]).sides[1 - near])
+            end = c_board.other_end(exposure, edge, rank, far)
+            if end == cython.NULL:
+                return c_board.TOO_LONG
+            length: int = end.length if near == _TARGET else exposure.edges[edge].length
+            if length > (exposure.edges[edge].length if near == _TARGET else end.length):
+                return c_board.TOO_LONG
+            if not length:
+                continue
+            flat: int = self._base(peer, 1 - near) + end.offset
+            if self.on_host:
+                c_pieces.move_stretch(self._address(rank, near, edge), flat, length, False)
+            elif exposure.in_region:
+                self._copy(self._span(self._address(rank, near, edge), length), 0, length, flat, near, group)
+            else:
+                self._copy(own.part(edge), own.start(edge), length, flat, near, group)
+        return 0
+
+    def _span(self, address: int, length: int) -> Buffer:
+        span: Buffer = Buffer.__new__(Buffer)
+        span.set_contiguous(address, length)
+        return span
+
+    def _copy(self, buffer: Buffer, offset: int, length: int, flat: int, near: int, group: Group) -> None:
+        assert self.plan is not None and self.plan.gpu is not None
+        copier: Copier = _poster.copier_for(self.plan.gpu)
+        copy: Operation = Operation.__new__(Operation)
+        (copier.inbound if near == _TARGET else copier.outbound).add(copy, buffer, offset, length, flat, False)
+        copy.begin()
+        group.adopt(copy)
+
+    def _reduce_share(self, group: Group | None) -> None:
+        rank: int
+        workers: int = 0
+        before: int = 0
+        assert self.plan is not None
+        if self._worker(self.team.rank) != self.team.rank:
+            return
+        for rank in range(self.team.size):
+            before = workers if rank == self.team.rank else before
+            workers += self._worker(rank) == rank
+        share: int = (self.plan.block + workers * _GRAIN - 1) // (workers * _GRAIN) * _GRAIN
+        self._reduce(before * share, min(share, self.plan.block - before * share), -1, group)
+
+    def _reduce(self, offset: int, length: int, owner: int, group: Group | None) -> None:
+        """A range of every input. Its result is the whole target of the `owner`, unless that is negative."""
+        rank: int
+        plan: Plan | None = self.plan
+        assert plan is not None
+        role: int = plan.method.role
+        task = cython.address(_kernel.task)
+        task.length, task.element, task.operation, task.results = length, plan.element, plan.operation, 0
+        task.rows = self.team.size - (role == c_roles.EXSCAN)
+        task.prefixes = role == c_roles.SCAN or role == c_roles.EXSCAN
+        if length <= 0 or not task.rows:
+            return
+        for rank in range(task.rows):
+            task.inputs[rank] = self._address(rank, _SOURCE, 0) + offset
+        for rank in range(role == c_roles.EXSCAN, self.team.size):
+            if rank == owner or (owner < 0 and (role != c_roles.REDUCE or rank == plan.root)):
+                task.outputs[task.results] = self._address(rank, _TARGET, 0) + (offset if owner < 0 else 0)
+                task.results += 1
+        if group is not None and self.on_host:
+            c_combine.combine_on_host(task)
+        elif group is not None:
+            assert plan.gpu is not None
+            _kernel.gpu = plan.gpu
+            group.adopt(cython.cast(Operation, _kernel.start(None)))
+
+    def end(self) -> None:
+        """Once no rank is working any more, and the target has been scattered."""
+        mapping: Mapping
+        for mapping in self.held:
+            mapping.release()
+        del self.held[:]
+        if self.notice >= 0:
+            _notices.spare.push(self.notice)
+        if self.plan is not None:
+            _exposer.withdraw(self.plan)
+        self.plan, self.notice = None, -1

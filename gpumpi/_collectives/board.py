@@ -1,0 +1,110 @@
+# cython: language_level=3
+"""Within a node, the ranks of a team vote and keep in step on lines of shared memory, which board.h lays out."""
+
+from cython.cimports.gpumpi._collectives import c_board
+
+from gpumpi._collectives.agreement import Ballot
+from gpumpi._collectives.methods import Method
+from gpumpi._core.team import MOST_TEAMS, Team
+from gpumpi._p2p.peers import peers
+
+
+class OwnLines:
+    taken: set[int]
+    following: int
+    full: bool
+
+    def __init__(self) -> None:
+        self.taken = set()
+
+    def take(self) -> int:
+        """A freed line is used again as late as possible, since a rank that is behind may still look for it."""
+        while self.following in self.taken:
+            self.following = (self.following + 1) % c_board.BOARD_LINES
+        index: int = self.following
+        self.taken.add(index)
+        self.following = (index + 1) % c_board.BOARD_LINES
+        return index
+
+
+_own_lines: OwnLines = OwnLines()
+
+
+class Board(Ballot):
+    name: int  # the same on each rank
+    rings: list[int]
+    lines: list[int]  # each rank's: 0 until it has been found, and negative if it has none
+    index: int  # of this rank's line
+    own: int  # 0 if it has none
+    number: int  # of the latest vote
+    run: int  # the calls so far that were agreed on and have begun
+    stage: int  # of that run
+    out_of_reach: bool  # some rank cannot map another's device memory
+
+    def __init__(self, team: Team, name: int) -> None:
+        self.team, self.name, self.lines = team, name, [0] * team.size
+        self.rings = [peers.get(rank).ring for rank in team.world_ranks]
+        _own_lines.full |= len(_own_lines.taken) == c_board.BOARD_LINES or team.number >= MOST_TEAMS
+        if _own_lines.full:
+            c_board.mark_full(self.rings[team.rank])
+        else:
+            self.index = _own_lines.take()
+            self.own = c_board.claim_line(self.rings[team.rank], self.index, name, team.number)
+
+    def cast(self, method: Method, stance: int) -> None:
+        self.number += 1
+        self.stance = stance
+        if self.own:
+            c_board.cast_vote(self.own, self.number, stance)
+
+    def _vote_of(self, rank: int) -> int:
+        line: int = self.lines[rank]
+        if not line:
+            self.lines[rank] = line = c_board.find_line(self.rings[rank], self.name)
+            if line > 0:
+                self.team.numbers[rank] = c_board.team_on(line)
+        if line > 0:
+            return c_board.read_vote(line, self.name, self.number, self.stance)
+        return c_board.DECLINED if line else c_board.UNDECIDED
+
+    def outcome(self) -> int:
+        rank: int
+        worst: int = c_board.AGREED
+        complete: bool = True
+        for rank in range(self.team.size):
+            vote: int = self._vote_of(rank)
+            worst, complete = max(worst, vote), complete and vote != c_board.UNDECIDED
+        if worst == c_board.DECLINED:
+            return worst
+        if not complete:
+            return c_board.UNDECIDED
+        c_board.record_outcome(self.own, self.number, worst)
+        return worst
+
+    def reach(self, stage: int, trouble: int, notice: int) -> None:
+        self.run += stage == c_board.READY_STAGE
+        self.stage = stage
+        c_board.reach_stage(self.own, self.run, stage, trouble, notice)
+
+    def trouble(self) -> int:
+        """That of all ranks together, or a negative number until all have reached this rank's stage."""
+        trouble: int = 0
+        for line in self.lines:
+            trouble |= c_board.trouble_at(line, self.name, self.run, self.stage)
+        return trouble
+
+    def ranks_with(self, trouble: int) -> list[int]:
+        return [
+            rank
+            for rank in range(self.team.size)
+            if c_board.trouble_at(self.lines[rank], self.name, self.run, self.stage) & trouble
+        ]
+
+    def absentees(self) -> list[int]:
+        absent = [rank for rank in range(self.team.size) if self._vote_of(rank) == c_board.UNDECIDED]
+        # Only the highest bit tells a negative number from a trouble.
+        return (self.ranks_with(1 << 30) if self.run else []) or absent
+
+    def retire(self) -> None:
+        if self.own:
+            _own_lines.taken.remove(self.index)

@@ -1,0 +1,92 @@
+# cython: language_level=3
+"""A nonblocking call, which returns before its vote is in. If that is declined, a round posts the library's call."""
+
+from typing import Any
+
+from cython.cimports.gpumpi._collectives import c_board
+
+from gpumpi._base.counters import counters
+from gpumpi._collectives.execution import Execution, failure_of
+from gpumpi._collectives.methods import Method
+from gpumpi._collectives.sequence import Sequence
+from gpumpi._collectives.staging import Staging
+from gpumpi._library.calls import mpi
+
+_UNCAST: int = 0
+_VOTING: int = 1
+_AWAITING_STREAMS: int = 2
+_GATHERING: int = 3
+
+
+class Deferred(Execution):
+    """Its first members wait for the streams as they were at the call."""
+
+    method: Method | None  # None for a call without buffers, which is not counted
+    call: Any
+    comm: object
+    staging: Staging | None  # None if the arrays could not be read
+    stance: int
+    weight: int
+    phase: int
+
+    def __init__(self, sequence: Sequence, comm: object, name: str, call: Any, staging: Staging | None) -> None:
+        self.sequence, self.comm, self.name, self.call, self.staging = sequence, comm, name, call, staging
+        self.watched_streams = True
+        mpi.clear_status(self.status())
+
+    def decide(self) -> bool:
+        try:
+            if self.phase == _UNCAST:
+                is_open: bool = self.method is not None and self.sequence.cast(self.method, self.stance, self.weight)
+                self.phase = _VOTING if is_open else _AWAITING_STREAMS
+            if self.phase == _VOTING and self._count():
+                return True
+            return self.phase != _VOTING and self._post()
+        except Exception as error:
+            self._give_up(error)
+            return True
+
+    def _count(self) -> bool:
+        assert self.sequence.ballot is not None
+        outcome: int = self.sequence.ballot.outcome()
+        if outcome == c_board.AGREED:
+            self.sequence.enqueue(self, self.sequence.running)
+            self._drop_staging()
+        elif outcome == c_board.DECLINED:
+            counters.leave_to_library("another rank has declined")
+            self.phase = _AWAITING_STREAMS
+        elif outcome != c_board.UNDECIDED:
+            self._give_up(failure_of(outcome, self.name))
+        return outcome != c_board.DECLINED and outcome != c_board.UNDECIDED
+
+    def _post(self) -> bool:
+        staging: Staging | None = self.staging
+        if self.waiting:
+            return False
+        if staging is None or self.error is not None:
+            self._give_up(self.error)
+            return True
+        if self.phase == _AWAITING_STREAMS:
+            self.phase = _GATHERING
+            self.sequence.moves += 1
+            staging.gather(True)
+        if staging.waiting:
+            return False
+        if staging.error is not None:
+            raise staging.error
+        staging.finish_gathering()
+        staging.post(self.call, self.comm)
+        self.adopt(staging)
+        self.seal()
+        return True
+
+    def _drop_staging(self) -> None:
+        """Copies may still be running, so it releases its memory when it has finished."""
+        if self.staging is not None:
+            self.staging.begin()
+            self.staging.seal()
+
+    def _give_up(self, error: BaseException | None) -> None:
+        self.fail(error)
+        self._drop_staging()
+        self.seal()

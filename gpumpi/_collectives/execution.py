@@ -1,0 +1,196 @@
+# cython: language_level=3
+"""Runs a call that all ranks have agreed on. The rounds of progress take it from state to state."""
+
+from __future__ import annotations
+
+import cython
+from cython.cimports.gpumpi._collectives import c_board, c_roles
+
+from gpumpi._base.counters import Counters, counters
+from gpumpi._buffers.buffer import Buffer
+from gpumpi._collectives.algorithms.direct import Direct
+from gpumpi._collectives.algorithms.exchange import exchange, swap
+from gpumpi._collectives.algorithms.shares import Shares
+from gpumpi._collectives.algorithms.tree import tree_broadcast
+from gpumpi._collectives.board import Board
+from gpumpi._collectives.exposure import copy_side, gather_in_stream_order
+from gpumpi._collectives.plan import Plan, Side
+from gpumpi._collectives.sequence import Entry, Sequence
+from gpumpi._collectives.steps import Call, detached
+from gpumpi._core.schedule import Schedule
+from gpumpi._device.cuda import DeviceError
+from gpumpi._library.calls import Mpi, mpi
+from gpumpi._p2p.posting import Poster, poster
+
+_counters: Counters = counters
+_mpi: Mpi = mpi
+_poster: Poster = poster
+
+# Each state is left once the members that it has started are done, and in the last three of the board's, all ranks too.
+_QUEUED: int = 0
+_AWAITING_STREAMS: int = 1
+_GATHERING: int = 2
+_WORKING: int = 3
+_READY: int = 4
+_MAPPED: int = 5
+_DONE: int = 6
+_SCATTERING: int = 7
+_FINISHING: int = 8
+
+
+def failure_of(outcome: int, name: str) -> Exception:
+    if outcome == c_board.SPOILED:
+        return DeviceError(f"CUDA has failed on another rank's array in {name}")
+    return ValueError(f"the ranks disagree on this {name}: their calls, sizes, roots, types or operations differ")
+
+
+class Execution(Entry):
+    """After a failure it goes on through its states, so that no other rank is stranded."""
+
+    sequence: Sequence
+    plan: Plan
+    direct: Direct
+    watched_streams: bool
+    trouble: int
+    worked: bool
+    left_to_caller: bool  # a blocking `Bcast` has ways of its own, which a round cannot take
+
+    def prepare(self, sequence: Sequence, plan: Plan) -> None:
+        self.sequence, self.plan, self.name = sequence, plan, plan.method.name
+        _mpi.clear_status(self.status())
+        if sequence.board is not None and sequence.direct is None:
+            sequence.direct = Direct(sequence.board)
+        self.direct = cython.cast(Direct, sequence.direct)
+
+    def watch_streams(self) -> None:
+        """From the thread that has made the call, or while that waits."""
+        seen: list[int] = []
+        self.watched_streams = True
+        self._watch(self.plan.source, seen)
+        self._watch(self.plan.target, seen)
+
+    def _watch(self, side: Side, seen: list[int]) -> None:
+        part: Buffer
+        for part in side.parts:
+            if part.nbytes and part.stream not in seen:
+                seen.append(part.stream)
+                try:
+                    self.adopt(_poster.watch_stream(part))
+                except (DeviceError, MemoryError) as error:
+                    self.fail(error)
+
+    def proceed(self) -> bool:
+        while not self.waiting:
+            if self.state == _FINISHING:
+                self.seal()
+                return True
+            if _READY <= self.state <= _DONE:
+                trouble: int = cython.cast(Board, self.sequence.board).trouble()
+                if trouble < 0:
+                    return False
+                self.trouble |= trouble
+            try:
+                self._step()
+            except Exception as error:
+                self.fail(error)
+        return False
+
+    def _step(self) -> None:
+        """It enters the next state before it does what may fail."""
+        state: int = self.state
+        if state == _QUEUED:
+            self._begin()
+        elif self.sequence.board is None:
+            self._run_schedule()
+        elif state == _AWAITING_STREAMS:
+            self.state = _GATHERING
+            if self.error is None:
+                copy_side(self.plan.source, True, self)
+                self._flush()
+        elif state == _GATHERING:
+            self.direct.publish()
+            self._reach(_READY, c_board.READY_STAGE)
+        elif state in (_READY, _MAPPED):
+            self._work()
+        elif state == _WORKING:
+            self._reach(_DONE, c_board.DONE_STAGE)
+        elif state == _DONE:
+            self._deliver()
+        else:
+            self.state = _FINISHING
+            self.direct.end()
+
+    def _begin(self) -> None:
+        self.state = _AWAITING_STREAMS
+        if self.direct is not None:
+            self.direct.begin(self.plan)
+        if self.watched_streams:
+            return
+        source: Side = self.plan.source
+        is_simple: bool = len(source.parts) == 1 and self.plan.has_one_stream()
+        if is_simple and source.slot is not None and gather_in_stream_order(source.part(0), source.slot, self):
+            self.state = _GATHERING
+        else:
+            self.watch_streams()
+
+    def _flush(self) -> None:
+        if self.waiting and self.plan.gpu is not None:
+            _poster.copier_for(self.plan.gpu).outbound.flush()
+            _poster.copier_for(self.plan.gpu).inbound.flush()
+
+    def _reach(self, state: int, stage: int) -> None:
+        self.state = state
+        self.trouble |= c_board.FAILED * (self.error is not None)
+        cython.cast(Board, self.sequence.board).reach(stage, self.trouble, self.direct.notice)
+
+    def _work(self) -> None:
+        state: int = self.state
+        self.state = _WORKING
+        if self.trouble or (state == _READY and not self.direct.survey()):
+            return
+        if state == _READY and self.direct.overwrites:
+            # Once a rank has overwritten input, the call could not start again another way.
+            self.trouble |= self.direct.work(None)
+            self._reach(_MAPPED, c_board.MAPPED_STAGE)
+            return
+        self.worked = True
+        self.trouble |= self.direct.work(self)
+        self._flush()
+
+    def _deliver(self) -> None:
+        self.state = _SCATTERING
+        if self.trouble & c_board.NEVER_IN_REACH:
+            cython.cast(Board, self.sequence.board).out_of_reach = True
+        if self.trouble & c_board.FAILED:
+            self.fail(failure_of(c_board.SPOILED, self.name))
+        elif self.trouble & c_board.TOO_LONG:
+            self.fail(ValueError(f"the ranks disagree on this {self.name}: a block is longer than its place"))
+        elif self.trouble or not self.worked:
+            self.direct.end()
+            self._run_schedule()
+        else:
+            _counters.collectives["host" if self.direct.on_host else "mapped"] += 1
+            copy_side(self.plan.target, False, self)
+            self._flush()
+
+    def _run_schedule(self) -> None:
+        plan: Plan = self.plan
+        schedule: Schedule = Schedule()
+        self.state, schedule.failure = _FINISHING, self.error
+        if self.left_to_caller:
+            self.worked = False
+            return
+        self.worked, call = True, Call(plan.team)
+        if plan.method.reduces:
+            Shares(plan, call, schedule).build()
+        elif plan.method.role == c_roles.BCAST:
+            side: Side = plan.source if plan.root == plan.team.rank else plan.target
+            if side.nbytes:
+                tree_broadcast(call, detached(side.part(0)), plan.root, schedule)
+        elif plan.overwrites:
+            swap(call, plan.target.messages(), plan.gpu, schedule)
+        else:
+            exchange(call, plan.source.messages(), plan.target.messages(), schedule)
+        way = "shares" if plan.method.reduces else "p2p" if plan.method.role == c_roles.BCAST else "exchange"
+        _counters.collectives[way] += 1
+        self.adopt(schedule.start())

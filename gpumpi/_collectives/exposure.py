@@ -1,0 +1,156 @@
+# cython: language_level=3
+"""Puts the two sides of a call where the node's other ranks can get at them."""
+
+import cython
+from cython.cimports.gpumpi._collectives import c_roles
+
+from gpumpi._base.counters import counters
+from gpumpi._base.settings import settings
+from gpumpi._buffers.buffer import Buffer
+from gpumpi._collectives.limits import Limits, limits
+from gpumpi._collectives.plan import Plan, Side
+from gpumpi._copying.copier import Copier
+from gpumpi._core.job import Job, job
+from gpumpi._core.operation import Group, Operation
+from gpumpi._device.cuda import DeviceError
+from gpumpi._device.gpu import Gpu
+from gpumpi._memory.pool import Pool, Slot
+from gpumpi._memory.pools import Pools, pools
+from gpumpi._memory.regions import Region
+from gpumpi._p2p.arrivals import control_inbox
+from gpumpi._p2p.peers import Peers, peers
+from gpumpi._p2p.posting import Poster, poster
+from gpumpi._p2p.protocols.p2p import Direct, Outbox
+from gpumpi._p2p.protocols.registry import PROTOCOLS
+from gpumpi._p2p.selection import Selector, selector
+
+_job: Job = job
+_limits: Limits = limits
+_peers: Peers = peers
+_pools: Pools = pools
+_poster: Poster = poster
+_selector: Selector = selector
+_direct: Direct = cython.cast(Direct, next(each for each in PROTOCOLS if type(each) is Direct))
+_outbox: Outbox = cython.cast(Outbox, next(each for each in PROTOCOLS if type(each) is Outbox))
+# Each size of slot takes a slab of its own, which all ranks then map.
+_LEAST_SLOT: int = 256 << 10
+_PER_THREAD_STREAM: int = 2
+
+
+class Exposer:
+    shares: bool  # `shared` is allowed
+
+    def __init__(self) -> None:
+        self.shares = "shared" in settings.protocols
+
+    def has_ways(self) -> bool:
+        """Whether data can pass between the ranks of a node without the library."""
+        return self.shares or _outbox.allowed
+
+    def expose(self, plan: Plan, in_reach: bool) -> bool:
+        """False if the call must travel in messages. Even so, a side that is large and has gaps may stay hidden."""
+        gpu: Gpu | None = plan.gpu
+        if gpu is None:
+            return True
+        _poster.copier_for(gpu)
+        first: str | None = _selector.first
+        maps: bool = in_reach and _outbox.allowed and (first is None or first == "p2p")
+        if self.shares and (first is None or first == "shared"):
+            if not gpu.contested and plan.larger_side() <= _limits.host_in_turns:
+                self._hear_of_neighbours(plan)
+            if plan.larger_side() <= (
+                _limits.host_side_by_side if maps and not gpu.contested else _limits.host_in_turns
+            ):
+                if self._pack(plan.source, _pools.shared, gpu) and self._pack(plan.target, _pools.shared, gpu):
+                    return True
+                self.withdraw(plan)
+        if not maps:
+            return False
+        # Only where each element of the result comes from the same place in the inputs can it replace one.
+        needs_copy: bool = plan.overwrites and (plan.sizes is not None or plan.method.role == c_roles.ALLTOALL)
+        exposed: bool = (not needs_copy and self._share(plan.source)) or self._pack(
+            plan.source, _pools.outbox(gpu), gpu
+        )
+        if needs_copy and not exposed:
+            return False
+        if not self._share(plan.target):
+            self._pack(plan.target, _pools.outbox(gpu), gpu)
+        return True
+
+    def _hear_of_neighbours(self, plan: Plan) -> None:
+        """A round seldom looks for control messages while no transfer is under way."""
+        if not _peers.get(plan.team.world_ranks[(plan.team.rank + 1) % plan.team.size]).gpu:
+            control_inbox.read_all()
+
+    def _share(self, side: Side) -> bool:
+        """The array itself, if its blocks are contiguous and lie in an allocation that has an IPC handle."""
+        part: Buffer
+        region: Region | None = None
+        for part in side.parts:
+            if not part.nbytes or (region is not None and part.contiguous and part.allocation_id == region.identity):
+                continue
+            if region is not None or not _direct.allowed or not _direct.suits(part, _peers.get(_job.rank)):
+                return False
+            region = part.allocation
+        side.region = region
+        return True
+
+    def _pack(self, side: Side, pool: Pool, gpu: Gpu) -> bool:
+        if not side.nbytes:
+            return True
+        if side.nbytes > pool.slab_size or (pool is not _pools.shared and _outbox.refusal is not None):
+            return False
+        slot: Slot | None = pool.acquire(
+            pool.slab_size if side.nbytes > _LEAST_SLOT else min(_LEAST_SLOT, pool.slab_size), gpu
+        )
+        if slot is None:
+            return False
+        slot.region.pin(gpu)
+        if slot.region.handle is None:
+            try:
+                slot.region.handle = gpu.export(slot.region.address)
+            except DeviceError as error:
+                _outbox.refusal = error.args[0]
+                counters.fall_back("p2p", error)
+                slot.release()
+                return False
+        side.slot, side.region = slot, slot.region
+        return True
+
+    def withdraw(self, plan: Plan) -> None:
+        self._withdraw(plan.source)
+        self._withdraw(plan.target)
+
+    def _withdraw(self, side: Side) -> None:
+        if side.slot is not None:
+            side.slot.release()
+        side.slot = side.region = None
+
+
+exposer = Exposer()
+
+
+def copy_side(side: Side, gather: bool, group: Group) -> None:
+    """Between its parts and its slot, if it has one. The streams have been awaited."""
+    part: Buffer
+    if side.slot is None:
+        return
+    address: int = side.slot.address
+    for part in side.parts:
+        if part.nbytes:
+            group.adopt(_poster.copy(part, 0, part.nbytes, side.slot.region, address, gather))
+            address += part.nbytes
+
+
+def gather_in_stream_order(buffer: Buffer, slot: Slot, group: Group) -> bool:
+    """For a blocking call, which saves asking about the stream. False if it cannot be done."""
+    if buffer.stream == _PER_THREAD_STREAM or (slot.region.gpu is None and not slot.region.pinned):
+        return False
+    assert buffer.gpu is not None
+    copier: Copier = _poster.copier_for(buffer.gpu)
+    copy: Operation = Operation.__new__(Operation)
+    copy.address, copy.on_device = slot.address, slot.region.gpu is not None
+    copier.gather_in_stream_order(copy, buffer)
+    copy.begin()
+    group.adopt(copy)
+    return True

@@ -1,0 +1,269 @@
+# cython: language_level=3
+"""Keeps the collectives of each communicator in the program's order, though a nonblocking one waits for its vote."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import Any
+
+import cython
+import numpy as np
+from cython.cimports.gpumpi._collectives import c_board
+from mpi4py import MPI
+
+from gpumpi._base.settings import settings
+from gpumpi._collectives.agreement import Ballot, LibraryBallot
+from gpumpi._collectives.board import Board
+from gpumpi._collectives.limits import limits
+from gpumpi._collectives.methods import Method, name_from
+from gpumpi._core.job import Job, job
+from gpumpi._core.operation import Group
+from gpumpi._core.progress import COLLECT, Progress, Source, progress
+from gpumpi._core.team import Team
+from gpumpi._library.calls import Mpi, mpi
+from gpumpi._p2p.matching import Communicator, Communicators, communicators
+from gpumpi._p2p.peers import peers
+
+_job: Job = job
+_mpi: Mpi = mpi
+_progress: Progress = progress
+_communicators: Communicators = communicators
+
+
+class Entry(Group):
+    """A call in one of a sequence's queues. Only the first of each queue is asked to go on."""
+
+    name: str
+    state: int
+
+    def decide(self) -> bool:
+        """Returns whether it has been agreed on, or else posted to the library."""
+        raise NotImplementedError
+
+    def proceed(self) -> bool:
+        """Returns whether it has run to its end."""
+        raise NotImplementedError
+
+
+class Sequence:
+    name: int  # the same on each rank; 0 if the communicator has none, and then it does not vote
+    children: dict[object, int]  # how many communicators each kind of call has made from it
+    team: Team
+    ballot: Ballot | None
+    board: Board | None  # the ballot, if the ranks share a node
+    direct: object  # the algorithm that works on that board, once it has run
+    undecided: list[Entry]  # the library must get no later call before these
+    running: list[Entry]  # they run one after the other, so that they need the memory of one
+    voting: Method | None  # a blocking call that waits for its vote
+    interrupted: bool  # in that wait, so the same call must come next
+    has_cast: bool  # for the latest call
+    listed: bool
+    retired: bool
+    introduced: bool  # the ranks have told each other their teams' numbers without a vote
+    moves: int
+    moves_seen: int  # by the watch for stalls
+    stalled_since: float
+
+    def __init__(self) -> None:
+        self.children, self.undecided, self.running = {}, [], []
+
+    def enrol(self, name: int, comm: MPI.Comm, team: Team) -> None:
+        self.name, self.team = name, team
+        if min(team.node_of) == max(team.node_of) and peers.get(_job.rank).ring:
+            self.ballot = self.board = Board(team, name)
+        else:
+            self.ballot = LibraryBallot(team, comm)
+
+    def name_child(self, kind: object) -> int:
+        """After a call that all ranks of the child have made on this communicator. It needs no message."""
+        self.children[kind] = self.children.get(kind, 0) + 1
+        return name_from(self.name, kind, self.children[kind])
+
+    def cast(self, method: Method, stance: int, weight: int) -> bool:
+        """For the oldest undecided call. False if that is declined already."""
+        ballot: Ballot | None = self.ballot
+        self.moves += 1
+        if self.interrupted:
+            self.interrupted = False
+            return True
+        self.has_cast = ballot is not None and (not ballot.weighs or ballot.is_due(method, weight))
+        if not self.has_cast:
+            return False
+        assert ballot is not None
+        if ballot.repeated:
+            ballot.repeated = False
+            return False
+        ballot.cast(method, stance)
+        return stance != c_board.AGAINST
+
+    def decline(self, method: Method, weight: int) -> None:
+        """Before a call goes straight to the library."""
+        if self.undecided:
+            self.settle(False)
+        self.cast(method, c_board.AGAINST, weight)
+
+    def expect_repeat(self) -> None:
+        """The declined call has raised before it took part. The others may be in the library, waiting for it."""
+        if self.ballot is not None and self.has_cast:
+            self.ballot.repeated = True
+
+    def vote(self, method: Method, stance: int, weight: int) -> int:
+        """For a blocking call, with the engine locked. Returns the outcome."""
+        outcome: int
+        if self.undecided:
+            self.settle(False)
+        if not self.cast(method, stance, weight):
+            return c_board.DECLINED
+        assert self.ballot is not None
+        self.voting, _progress.idle_rounds = method, 0
+        try:
+            while (outcome := self.ballot.outcome()) == c_board.UNDECIDED:
+                _sequences.attend(self)
+                _progress.step()
+        except BaseException:
+            self.interrupted = True
+            raise
+        finally:
+            self.voting = None
+        return outcome
+
+    def settle(self, wholly: bool) -> None:
+        """Waits until the library may be given the next call, or else until every call has finished."""
+        with _progress:
+            while self.undecided or (wholly and self.running):
+                _progress.step()
+
+    def enqueue(self, entry: Entry, queue: list[Entry]) -> None:
+        """With the engine locked."""
+        queue.append(entry)
+        _sequences.attend(self)
+
+    def _advance(self, queue: list[Entry]) -> None:
+        while queue:
+            entry: Entry = cython.cast(Entry, queue[0])
+            before: int = entry.state
+            left: bool = entry.proceed() if queue is self.running else entry.decide()
+            self.moves += left or entry.state != before
+            if not left:
+                return
+            del queue[0]
+
+    def advance(self) -> bool:
+        before: int = self.moves
+        if self.undecided:
+            self._advance(self.undecided)
+        self._advance(self.running)
+        return self.moves != before
+
+    def is_idle(self) -> bool:
+        return not (self.undecided or self.running or self.voting is not None)
+
+    def retire(self) -> None:
+        """Its communicator has been freed. Calls that are still running keep the team."""
+        self.retired = True
+        if self.is_idle() and self.team is not None:
+            self.team.free()
+            if self.board is not None:
+                self.board.retire()
+            self.team = self.ballot = self.board = self.direct = None  # type: ignore[assignment]
+
+    def warn_if_stalled(self) -> None:
+        entries, method, now = self.running + self.undecided, self.voting, time.monotonic()
+        if self.moves != self.moves_seen:
+            self.moves_seen, self.stalled_since = self.moves, now
+        elif (entries or method) and self.ballot is not None and 0 < settings.stall_warning <= now - self.stalled_since:
+            absent = self.ballot.absentees()
+            if not absent and (self.board is not None or self.running):
+                return
+            self.stalled_since = float("inf")
+            ranks = f"these ranks of its communicator: {str(absent)[1:-1]}" if absent else "the other ranks' votes"
+            text = f"{settings.stall_warning:g} s in {(entries[0] if entries else method).name} for {ranks}"  # type: ignore[union-attr]
+            cure = "If a rank makes this call from C, set GPUMPI_COLLECTIVES=staged"
+            print(f"gpumpi: rank {_job.rank} has waited {text}\ngpumpi: {cure}", file=sys.stderr, flush=True)
+
+
+class Sequences(Source):
+    """Communicators are named after their lineage."""
+
+    active: bool  # some rank may want to run a collective on the GPU, so every call is counted
+    node_of: list[int]  # for each rank of the job
+    busy: list[Sequence]
+    unborn: dict[int, int]  # by their handles, the names of communicators that may not be complete yet
+
+    def __init__(self) -> None:
+        self.busy, self.unborn, self.resting = [], {}, True
+
+    def open(self, private: MPI.Comm) -> None:
+        """Collective, at the start."""
+        nodes = np.empty(private.size, np.int64)
+        private.Allgather(np.array([_job.node_ranks[0]], np.int64), nodes)
+        facts = np.array([settings.collectives == "staged", limits.staged * (settings.collectives != "gpu")], np.int64)
+        private.Allreduce(MPI.IN_PLACE, facts, MPI.MIN)
+        self.node_of, self.active, limits.staged = nodes.tolist(), not facts[0], facts[1]
+        self.enrol(MPI.COMM_WORLD, name_from("world"))
+        self.enrol(MPI.COMM_SELF, name_from("self"))
+
+    def close(self) -> None:
+        """At the end, with the engine locked: the library must get every call that the program has started."""
+        for sequence in self.busy[:]:
+            sequence.settle(True)
+        self.active = False
+
+    def find(self, comm: object) -> Sequence | None:
+        communicator: Communicator | None = _communicators.find(comm)
+        if communicator is not None and communicator.collectives is not None:
+            return cython.cast(Sequence, communicator.collectives)
+        if self.unborn and _mpi.handle(comm) in self.unborn:
+            return self.enrol(comm, self.unborn.pop(_mpi.handle(comm)))
+        return None
+
+    def get(self, comm: object) -> Sequence:
+        sequence: Sequence | None = self.find(comm)
+        if sequence is None:
+            _communicators.get(comm).collectives = sequence = Sequence()
+        return sequence
+
+    def enrol(self, comm: Any, lineage: int) -> Sequence:
+        """For an intracommunicator within `COMM_WORLD`."""
+        sequence: Sequence = self.get(comm)
+        team: Team = self.team_of(comm)
+        sequence.enrol(name_from(lineage, team.world_ranks[0]), _communicators.get(comm).plain, team)
+        return sequence
+
+    def team_of(self, comm: Any) -> Team:
+        sequence: Sequence = self.get(comm)
+        if sequence.team is None:
+            ranks: list[int] = _communicators.get(comm).world_ranks(None)
+            sequence.team = Team(comm.rank, ranks, [self.node_of[rank] for rank in ranks])
+        return sequence.team
+
+    def attend(self, sequence: Sequence) -> None:
+        if not sequence.listed:
+            self.busy.append(sequence)
+            sequence.listed, self.resting = True, False
+
+    def poll(self) -> bool:
+        progressed: bool = False
+        index: int = len(self.busy)
+        while index:
+            index -= 1
+            sequence: Sequence = cython.cast(Sequence, self.busy[index])
+            progressed |= sequence.advance()
+            if sequence.is_idle():
+                del self.busy[index]
+                sequence.listed = False
+                if sequence.retired:
+                    sequence.retire()
+        self.resting = not self.busy
+        return progressed
+
+    def warn_of_stalls(self) -> None:
+        for sequence in self.busy[:]:
+            sequence.warn_if_stalled()
+
+
+sequences = Sequences()
+_sequences: Sequences = sequences
+progress.register(sequences, COLLECT + 1)
+progress.chores.append(sequences.warn_of_stalls)

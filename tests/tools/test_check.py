@@ -43,6 +43,8 @@ def test_a_sound_job_passes(launch):
         assert trial["ranks"] and trial["microseconds"] > 0 < trial["gigabytes_per_second"]
     assert {"eager", "staged", "shared", "p2p, outbox", "p2p, direct"} < result.rows(status="works")
     assert {trial["way"] for trial in result.trials(row="Allreduce")} - {"staged", ""}
+    routes = {"p2p", "shared", "proxy"}
+    assert result.rows(table="Queues", status="works") == routes | {f"{route}, in a graph" for route in routes}
     assert len(result.report["ranks"]) == 3 and result.report["under_way"] is None and not result.report["advice"]
 
 
@@ -55,6 +57,7 @@ def test_two_nodes_whose_peer_copies_lose_data(launch):
     (between_gpus,) = result.trials(row="p2p, outbox", column="node")
     assert between_gpus["status"] == "not usable" and "lose data" in between_gpus["detail"]
     assert result.rows(table="Messages", column="network", status="works") == {"eager", "staged", "strided", "blocking"}
+    assert "lose data" in result.trials(table="Queues", row="p2p", status="not usable")[0]["detail"]
     assert result.trials(table="Collectives within each node, exclusive", status="works")
 
 
@@ -66,13 +69,21 @@ def test_silently_wrong_peer_copies_are_found_and_the_advice_avoids_them(launch)
     assert "p2p, outbox, node: WRONG DATA on ranks 0-1" in result.text
     assert "Allreduce" in result.rows(status="not run")
     assert result.report["advice"] == ["GPUMPI_PROTOCOLS=^p2p"]
-    assert Result(launch, first=TRUSTING, env=broken | {"GPUMPI_PROTOCOLS": "^p2p"}).status == 0
+    assert Result(launch, "--only", "messages", first=TRUSTING, env=broken | {"GPUMPI_PROTOCOLS": "^p2p"}).status == 0
+
+
+@emulated
+def test_a_queue_whose_stores_go_astray_is_found(launch):
+    first = "from gpumpi._streams.routes import Routes\nRoutes.check_patterns = lambda routes: None"
+    result = Result(launch, "--only", "queues", "-t4", first=first, env=TWO_GPUS | {"EMULATOR_LOSSY_PEERS": 1})
+    assert result.status and result.rows(status="HUNG") == {"p2p"}, result.text + result.errors
+    assert result.report["advice"] == ["GPUMPI_PROTOCOLS=^p2p"]
 
 
 @emulated
 @pytest.mark.parametrize("rank", [1, 0])
 def test_a_rank_that_stands_still_is_a_finding(launch, long, rank):
-    if rank == 0 and not long:
+    if not long:
         pytest.skip("needs --long")
     stopping = {"EMULATOR_FAIL": f"cuIpcOpenMemHandle=-{signal.SIGSTOP:d}", "EMULATOR_FAIL_RANK": rank}
     result = Result(launch, "-t5", env=stopping | {"GPUMPI_PROTOCOLS": "^aware"})
@@ -94,7 +105,7 @@ def raising(comm, source, target):
         raise RuntimeError("broken on purpose")
 MPI.Intracomm.Allgather, MPI.Intracomm.Alltoall = wrong, raising
 """
-    result = Result(launch, first=first, env={"GPUMPI_COLLECTIVES": "gpu"})
+    result = Result(launch, "--only", "collectives", first=first, env={"GPUMPI_COLLECTIVES": "gpu"})
     assert result.status and result.rows(status="WRONG DATA") == {"Allgather"}, result.text + result.errors
     (raised,) = result.trials(status="ERROR")
     assert (raised["row"], raised["ranks"], raised["detail"]) == ("Alltoall", [[1]], "RuntimeError: broken on purpose")

@@ -22,10 +22,12 @@ from gpumpi.tools.check.collectives import collective_trials
 from gpumpi.tools.check.findings import NOT_RUN, Outcome, Trial, worst
 from gpumpi.tools.check.layout import Place, pairings
 from gpumpi.tools.check.messages import TABLE, Pair, message_trials
+from gpumpi.tools.check.queues import queue_trials
 from gpumpi.tools.check.watchdog import Watchdog
 
 PROGRAM = "gpumpi-check"
 SMALLEST, LONGEST_LIMIT = 128 * KIB, 86400
+PARTS = ("messages", "collectives", "queues")
 WORLD = MPI.COMM_WORLD
 
 
@@ -39,6 +41,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("-o", "--output", type=Path, default=Path("gpumpi-check.json"), help="the report (default: %(default)s)")
     add("-t", "--time-limit", type=float, default=30, metavar="SECONDS", help="for each trial (default: 30)")
     add("-m", "--size", type=byte_count, default=8 * MIB, help="of the largest message (default: 8M)")
+    add("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run (default: all)")
     options = parser.parse_args(arguments)
     if not 0 < options.time_limit <= LONGEST_LIMIT:
         parser.error(f"the time limit must be above 0, and at most {LONGEST_LIMIT}")
@@ -115,7 +118,13 @@ class Check:
         if 1 < nodes < WORLD.size:
             groups["within each node, exclusive"] = gpumpi.wrap(node, exclusive=True)
         size = self.options.size
-        self.trials = [*message_trials(pairs, size), *collective_trials(groups, device, size)]
+        parts = (
+            message_trials(pairs, size),
+            collective_trials(groups, device, size),
+            queue_trials(pairs, device, size),
+        )
+        chosen = [part for name, part in zip(PARTS, parts, strict=True) if name in self.options.only]
+        self.trials = [trial for part in chosen for trial in part]
 
     def attempt(self, trial: Trial) -> None:
         if trial.builds_on_messages and any(each.has_failed() for each in self.trials if each.table == TABLE):

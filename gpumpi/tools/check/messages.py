@@ -135,7 +135,8 @@ def message_trials(pairs: dict[str, list[Pair]], largest: int) -> Iterator[Trial
 
     for row, (protocol, forms, setting) in ROWS.items():
         attempt = partial(try_protocol, protocol=protocol, forms=forms, direct="direct" in row, largest=largest)
-        yield from (trial(row, route, setting, attempt) for route in pairs)
+        routes = [route for route in pairs if route != "network" or protocol not in ("shared", "p2p")]
+        yield from (trial(row, route, setting, attempt) for route in routes)
     for route in pairs:
         yield trial("strided", route, None, lambda pair: pair.outcome(pair.exchange, (with_gaps,), largest // 8))
         yield trial(

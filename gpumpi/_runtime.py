@@ -175,10 +175,10 @@ class Runtime:
         for communicator in list(communicators.by_handle.values()):
             poster.flush(communicator)
         if job.tokens:
-            sequences.close()
             parcels.close(self.wait_for)
             # Until every rank is here, one of them may still need this one's half of a transfer.
             self.wait_for(self.private.Ibarrier())
+            sequences.close()
         else:
             while poller.transfers.first is not None:
                 progress.step()

@@ -64,6 +64,16 @@ def in_order_of_argument(method: Any) -> Any:
     return call
 
 
+def barrier(method: Any) -> Any:
+    def call(self: Any) -> None:
+        sequence: Sequence | None = _sequences.find(self)
+        if sequence is not None:
+            sequence.enter_barrier()
+        method(self)
+
+    return call
+
+
 def queued(method: Any) -> Any:
     def call(self: Any) -> Any:
         sequence: Sequence | None = _sequences.find(self) if _sequences.busy else None
@@ -105,7 +115,8 @@ def naming(method: Any) -> Any:
     return call
 
 
-hook(MPI.Comm, in_order, "Barrier barrier Barrier_init Set_info Agree Iagree Shrink Ishrink")
+hook(MPI.Comm, barrier, "Barrier barrier")
+hook(MPI.Comm, in_order, "Barrier_init Set_info Agree Iagree Shrink Ishrink")
 hook(MPI.Comm, in_order, "bcast gather scatter allgather alltoall reduce allreduce")
 hook(MPI.Intracomm, in_order, "scan exscan Create_intercomm Spawn Spawn_multiple Accept Connect")
 hook(MPI.Topocomm, in_order, "neighbor_allgather neighbor_alltoall")

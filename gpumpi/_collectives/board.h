@@ -16,10 +16,11 @@ typedef struct {
     long long unanimous;          /* the number of the latest vote that nobody was against, times 4, plus its outcome */
     long long stage;              /* the number of the latest run, times STAGES, plus how far it has come */
     int troubles[2];              /* under a run's parity */
-    int notice, team;
+    short notice, team;
+    int barriers; /* how many it has entered; it wraps around */
 } BoardLine;
 
-enum { MOST_EDGES = 32, NOTICES = 32, BOARD_LINES = 3000 };
+enum { MOST_EDGES = 32, NOTICES = 32, BOARD_LINES = 3000, BARRIERS = 1 << 30 };
 
 typedef struct {
     long long peer, offset, length;
@@ -69,6 +70,7 @@ static inline long long claim_line(long long ring, long long index, long long na
     BoardLine *line = &board_of(ring)->lines[index];
     STORE(line->name, -1);
     STORE(line->number, 0), STORE(line->unanimous, 0), STORE(line->stage, 0), STORE(line->team, team);
+    STORE(line->barriers, 0);
     STORE(line->name, name);
     return (long long)line;
 }
@@ -109,6 +111,8 @@ static inline int trouble_at(long long address, long long name, long long run, i
 }
 
 static inline int notice_on(long long address) { return LOAD(((BoardLine *)address)->notice); }
+static inline int barriers_on(long long address) { return LOAD(((BoardLine *)address)->barriers); }
+static inline void enter_barrier(long long address) { STORE(((BoardLine *)address)->barriers, (barriers_on(address) + 1) % BARRIERS); }
 static inline int team_on(long long address) { return LOAD(((BoardLine *)address)->team); }
 
 /* A program repeats its calls, and a cache line that is not written stays with its readers. */

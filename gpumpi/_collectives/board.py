@@ -81,6 +81,21 @@ class Board(Ballot):
         c_board.record_outcome(self.own, self.number, worst)
         return worst
 
+    def awaits_rank_in_barrier(self) -> bool:
+        """Whether a rank has entered this rank's next barrier without casting the vote that is open."""
+        rank: int
+        for rank in range(self.team.size if self.own else 0):
+            self._vote_of(rank)
+            line: int = self.lines[rank]
+            is_in_it: bool = line > 0 and c_board.barriers_on(line) == c_board.barriers_on(self.own) + 1
+            if is_in_it and self._vote_of(rank) == c_board.UNDECIDED:
+                return True
+        return False
+
+    def enter_barrier(self) -> None:
+        if self.own:
+            c_board.enter_barrier(self.own)
+
     def reach(self, stage: int, trouble: int, notice: int) -> None:
         self.run += stage == c_board.READY_STAGE
         self.stage = stage

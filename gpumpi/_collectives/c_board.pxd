@@ -26,6 +26,8 @@ cdef extern from "gpumpi/_collectives/board.h":
     void reach_stage(i64 line, i64 run, int stage, int trouble, int notice)
     int trouble_at(i64 line, i64 name, i64 run, int stage)
     int notice_on(i64 line)
+    int barriers_on(i64 line)
+    void enter_barrier(i64 line)
     int team_on(i64 line)
     void publish(Notice *notice, const Notice *draft)
     Edge *other_end(const Exposure *near, i64 index, i64 rank, Exposure *far)

@@ -1,4 +1,5 @@
 /* The reduction kernel's work, done by the CPU. It follows kernels/elements.h, so that sums have the same bits. */
+#pragma once
 #include <stdint.h>
 #include <string.h>
 

@@ -4,6 +4,7 @@
 from typing import Any
 
 from cython.cimports.gpumpi._collectives import c_board
+from mpi4py import MPI
 
 from gpumpi._base.counters import counters
 from gpumpi._collectives.execution import Execution, failure_of
@@ -12,6 +13,7 @@ from gpumpi._collectives.sequence import Sequence
 from gpumpi._collectives.staging import Staging
 from gpumpi._library.calls import mpi
 
+_Comm: Any = MPI.Comm
 _UNCAST: int = 0
 _VOTING: int = 1
 _AWAITING_STREAMS: int = 2
@@ -30,7 +32,8 @@ class Deferred(Execution):
     phase: int
 
     def __init__(self, sequence: Sequence, comm: object, name: str, call: Any, staging: Staging | None) -> None:
-        self.sequence, self.comm, self.name, self.call, self.staging = sequence, comm, name, call, staging
+        self.sequence, self.name, self.call, self.staging = sequence, name, call, staging
+        self.comm = _Comm.__new__(type(comm), comm)  # the program's own object may be cleared
         self.watched_streams = True
         mpi.clear_status(self.status())
 

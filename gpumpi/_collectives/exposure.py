@@ -53,6 +53,8 @@ class Exposer:
         if gpu is None:
             return True
         _poster.copier_for(gpu)
+        if _limits.profile is not _selector.profile:
+            _limits.load()
         first: str | None = _selector.first
         maps: bool = in_reach and _outbox.allowed and (first is None or first == "p2p")
         if self.shares and (first is None or first == "shared"):

@@ -1,14 +1,16 @@
+# cython: language_level=3
 """float16 and bfloat16 in a staged reduction, on a library that has no datatype for them."""
 
 import functools
 from typing import Any
 
-import numpy as np
+import cython
+from cython.cimports.gpumpi._collectives import c_combine
+from cython.cimports.gpumpi._collectives.c_reduction import Reduction
 from mpi4py import MPI
-from numpy.typing import NDArray
 
 NATIVE = {"f2": MPI.FLOAT16_T, "bf2": MPI.BFLOAT16_T}
-FUNCTIONS = ((MPI.SUM, np.add), (MPI.PROD, np.multiply), (MPI.MIN, np.minimum), (MPI.MAX, np.maximum))
+OPERATIONS = (MPI.SUM, MPI.PROD, MPI.MIN, MPI.MAX)  # in the order of reduction.h
 stand_ins: dict[str, MPI.Datatype] = {}
 
 
@@ -24,28 +26,19 @@ def half_of(datatype: object) -> str | None:
     return next((typecode for typecode, each in (NATIVE | stand_ins).items() if each and each == datatype), None)
 
 
-def widen(halves: NDArray[np.uint16], typecode: str) -> NDArray[np.float32]:
-    if typecode == "f2":
-        return halves.view(np.float16).astype(np.float32)
-    return (halves.astype(np.uint32) << 16).view(np.float32)
-
-
-def narrow(values: NDArray[np.float32], typecode: str) -> NDArray[Any]:
-    """To the nearest even."""
-    if typecode == "f2":
-        return values.astype(np.float16).view(np.uint16)
-    bits = values.view(np.uint32)
-    return np.where(np.isnan(values), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+def combine(element: int, operation: int, incoming: Any, totals: Any, datatype: MPI.Datatype) -> None:
+    task = cython.declare(Reduction)
+    task.length, task.rows, task.results, task.prefixes = len(totals), 2, 1, False
+    task.element, task.operation = element, operation
+    task.inputs[0] = incoming.address
+    task.inputs[1] = task.outputs[0] = totals.address
+    c_combine.combine_on_host(cython.address(task))
 
 
 @functools.cache
-def user_operation(typecode: str, function: np.ufunc) -> MPI.Op:
-    def combine(incoming: Any, totals: Any, datatype: MPI.Datatype) -> None:
-        left, right = np.frombuffer(incoming, np.uint16), np.frombuffer(totals, np.uint16)
-        with np.errstate(all="ignore"):
-            right[:] = narrow(function(widen(left, typecode), widen(right, typecode)), typecode)
-
-    return MPI.Op.Create(combine, commute=True)
+def user_operation(typecode: str, operation: int) -> MPI.Op:
+    element = c_combine.OF_F2 if typecode == "f2" else c_combine.OF_BF2
+    return MPI.Op.Create(functools.partial(combine, element, operation), commute=True)
 
 
 def operation_for(datatype: object, op: Any) -> Any:
@@ -53,7 +46,6 @@ def operation_for(datatype: object, op: Any) -> Any:
     typecode = half_of(datatype) if stand_ins else None
     if typecode is None or NATIVE[typecode] or not getattr(op, "is_predefined", False):
         return op
-    for known, function in FUNCTIONS:
-        if op == known:
-            return user_operation(typecode, function)
+    if op in OPERATIONS:
+        return user_operation(typecode, OPERATIONS.index(op))
     raise TypeError("16-bit floating-point arrays can be reduced only with MPI.SUM, MPI.PROD, MPI.MIN and MPI.MAX")

@@ -2,6 +2,8 @@
 """The sizes at which a collective changes its way."""
 
 from gpumpi._base.settings import MIB
+from gpumpi._p2p.selection import selector
+from gpumpi._selector.profile import BUILT_IN
 
 
 class Limits:
@@ -11,10 +13,16 @@ class Limits:
     host_side_by_side: int  # the same elsewhere
     staged: int  # through the library, where data would travel in its messages anyway. All ranks have the same.
     scratch: int  # the most for one schedule. Ranks cut their data by it, so it is part of the wire format.
+    profile: object  # that the first two are from
 
     def __init__(self) -> None:
-        self.scratch = 32 * MIB
-        self.host_in_turns, self.host_side_by_side, self.staged = 256 << 10, 0, 256 << 10
+        self.scratch, self.staged = 32 * MIB, (BUILT_IN.collectives | selector.profile.collectives)["staged"]
+        self.load()
+
+    def load(self) -> None:
+        """Again when a profile has turned out to be for another GPU."""
+        self.profile, sizes = selector.profile, BUILT_IN.collectives | selector.profile.collectives
+        self.host_in_turns, self.host_side_by_side = sizes["host_in_turns"], sizes["host_side_by_side"]
 
 
 limits = Limits()

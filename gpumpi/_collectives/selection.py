@@ -49,7 +49,7 @@ _BAD_ARGUMENTS = (TypeError, ValueError, LookupError, BufferError, OverflowError
 _ARGUMENT_CLASSES = (MPI.ERR_ROOT, MPI.ERR_OP, MPI.ERR_TYPE, MPI.ERR_COUNT, MPI.ERR_BUFFER, MPI.ERR_ARG)
 
 
-def _after_error(sequence: Sequence, error: Exception, entered: bool) -> None:
+def _after_error(sequence: Sequence, error: BaseException, entered: bool) -> None:
     """Of a declined call. Unless it has taken part in the library's, the other ranks are still waiting for that."""
     if isinstance(error, MPI.Exception):
         entered = entered and error.Get_error_class() not in _ARGUMENT_CLASSES
@@ -105,7 +105,7 @@ def on_host(
             if _broadcasts(method, comm, send, root, None):
                 return None
         return method.plain(comm, *positional, **keywords) if keywords else method.plain(comm, *positional)
-    except Exception as error:
+    except BaseException as error:
         if sequence is not None:
             _after_error(sequence, error, True)
         raise
@@ -187,7 +187,7 @@ def run_bare(bare: Bare, comm: Any, sequence: Sequence) -> bool:
         if weight < _SHORTEST_BROADCAST or not _broadcasts(method, comm, bare.arrays[0], bare.root, None):
             _counters.leave_to_library(reason)
             bare.stage(comm)
-    except Exception as error:
+    except BaseException as error:
         _after_error(sequence, error, bare.entered or (method.role == c_roles.BCAST and weight >= _SHORTEST_BROADCAST))
         raise
     return True
@@ -269,7 +269,7 @@ class Choice:
                 entered = False
                 self._count_reason()
                 self.staging.run(self.method.plain, self.comm, self.method.may_hand_over)
-        except Exception as error:
+        except BaseException as error:
             _after_error(self.sequence, error, entered or self.staging.entered)
             raise
 
@@ -290,7 +290,7 @@ class Choice:
                 return self.method.plain(self.comm, **self.staging.arguments)
             refuse_if_unattended(communicators.get(self.comm))
             return self.staging.start(self.method.plain, self.comm)
-        except Exception as error:
+        except BaseException as error:
             _after_error(self.sequence, error, self.staging.entered)
             raise
 
@@ -335,6 +335,6 @@ class Choice:
             if not self.staging.is_needed():
                 return self.method.plain(self.comm, **self.staging.arguments)
             return completion.persistent_request(StagedPersistent(self.staging, self.method.plain, self.comm))
-        except Exception as error:
+        except BaseException as error:
             _after_error(self.sequence, error, False)
             raise

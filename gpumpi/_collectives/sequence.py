@@ -134,6 +134,15 @@ class Sequence:
             while self.undecided or (wholly and self.running):
                 _progress.step()
 
+    def enter_barrier(self) -> None:
+        """MPI forbids starting a collective before a barrier on one rank and after it on another, but libraries allow it."""
+        if self.undecided:
+            with _progress:
+                while self.undecided and not (self.board is not None and self.board.awaits_rank_in_barrier()):
+                    _progress.step()
+        if self.board is not None:
+            self.board.enter_barrier()
+
     def enqueue(self, entry: Entry, queue: list[Entry]) -> None:
         """With the engine locked."""
         queue.append(entry)
@@ -205,9 +214,8 @@ class Sequences(Source):
         self.enrol(MPI.COMM_SELF, name_from("self"))
 
     def close(self) -> None:
-        """At the end, with the engine locked: the library must get every call that the program has started."""
-        for sequence in self.busy[:]:
-            sequence.settle(True)
+        """Once all ranks have reached their end. What is still pending has been interrupted on some rank."""
+        self.busy = []
         self.active = False
 
     def find(self, comm: object) -> Sequence | None:

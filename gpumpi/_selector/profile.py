@@ -14,6 +14,7 @@ from gpumpi._base.settings import PROTOCOL_NAMES, SettingError, parse_chunk_size
 
 VERSION = 1
 ROUTES = ("turns", "side", "node", "host", "network")
+THRESHOLDS = ("host_in_turns", "host_side_by_side", "staged")
 ANY_SIZE = 1 << 62
 
 T = TypeVar("T")
@@ -28,6 +29,7 @@ class Profile:
     routes: dict[str, BySize[tuple[str, ...]]] = field(default_factory=dict)
     chunks: dict[str, BySize[int]] = field(default_factory=dict)
     hardware: dict[str, str] = field(default_factory=dict)
+    collectives: dict[str, int] = field(default_factory=dict)  # the size up to which each of THRESHOLDS applies
 
 
 def default_path() -> Path:
@@ -89,6 +91,13 @@ def parse_chunks(rows: Any, where: str) -> BySize[int]:
     return by_size(entries, where)
 
 
+def parse_threshold(size: object, where: str) -> int:
+    try:
+        return parse_size(str(size))
+    except ValueError as error:
+        raise ValueError(f"{where}: {size!r}: {error}") from None
+
+
 def parse(text: str) -> Profile:
     try:
         # Text that was copied from a web page has no-break spaces.
@@ -100,14 +109,16 @@ def parse(text: str) -> Profile:
         raise ValueError(
             f"its version is {document.get('version', 'missing')}, and this gpumpi reads version {VERSION}"
         )
-    table_of(written, ("version", "hardware", "routes", "chunks"), "the top level")
+    table_of(written, ("version", "hardware", "routes", "chunks", "collectives"), "the top level")
     routes = table_of(document.get("routes", {}), ROUTES, "routes")
     chunks = table_of(document.get("chunks", {}), PROTOCOL_NAMES[1:], "chunks")
     hardware = table_of(document.get("hardware", {}), ("gpu", "mpi"), "hardware")
+    collectives = table_of(document.get("collectives", {}), THRESHOLDS, "collectives")
     return Profile(
         {route: parse_route(rows, f"routes.{route}") for route, rows in routes.items()},
         {name: parse_chunks(rows, f"chunks.{name}") for name, rows in chunks.items()},
         {key: expect(value, str, f"hardware.{key}").strip() for key, value in hardware.items() if value != ""},
+        {name: parse_threshold(size, f"collectives.{name}") for name, size in collectives.items()},
     )
 
 
@@ -149,6 +160,12 @@ def dump(profile: Profile) -> str:
     lines += ["", "[chunks]"]
     for name, pairs in profile.chunks.items():
         lines.append(f"{name} = {json.dumps([list(map(format_size, pair)) for pair in pairs])}")
+    if profile.collectives:
+        lines += [
+            "",
+            "[collectives]",
+            *(f'{name} = "{format_size(size)}"' for name, size in profile.collectives.items()),
+        ]
     return "\n".join(lines) + "\n"
 
 

@@ -17,6 +17,7 @@ import numpy as np
 import gpumpi
 from gpumpi import MPI
 from gpumpi._base.settings import KIB, PARSERS, PROTOCOL_NAMES, Settings, settings
+from gpumpi._collectives.limits import limits
 from gpumpi._device import cuda
 from gpumpi._library.awareness import cuda_support
 from gpumpi._memory.pools import pools
@@ -164,6 +165,12 @@ def selection(route: str) -> Iterator[tuple[str, str]]:
         yield "any size" if row.up_to == ANY_SIZE else f"up to {format_size(row.up_to)}", ranking or "eager"
 
 
+def thresholds() -> Rows:
+    yield "in turns", f"{format_size(limits.host_in_turns)} in shared memory, also without P2P"
+    yield "side by side", f"{format_size(limits.host_side_by_side)} in shared memory"
+    yield "between nodes", f"{format_size(limits.staged)} through the library"
+
+
 def section(heading: str, rows: Rows, indent: str = "") -> str:
     lines = [f"  {label:16} {text}" for label, text in rows] or ["  none"]
     return "\n".join(indent + line for line in [heading, *lines])
@@ -184,6 +191,7 @@ def report(findings: Findings, reasons: Rows) -> str:
         section(
             f"Collectives (the way that those ranks took for {format_size(TRIAL_SIZE)})", findings.collectives.items()
         ),
+        section("Thresholds (up to which a collective goes through the host)", thresholds()),
         section("Fallbacks", reasons),
         "\n".join(["Selection (protocol/chunk size; a message takes the first usable one of its row)", *routes]),
     ]

@@ -1,10 +1,11 @@
-"""Measure the protocols and chunk sizes between two ranks, and write the best into a profile that gpumpi then loads.
+"""Measure the protocols, chunk sizes and collectives between two ranks, and write the best into gpumpi's profile.
 
 Run it as `mpiexec -n 2 gpumpi-tune`, once for each placement of ranks that matters: a run tunes the route between
 its two ranks, and keeps what the profile says about the others.
 """
 
 import argparse
+import dataclasses
 import math
 import os
 import sys
@@ -23,7 +24,7 @@ from gpumpi._p2p.selection import hardware_of
 from gpumpi._selector import profile
 from gpumpi._selector.profile import ANY_SIZE, BUILT_IN, BySize, Profile, T, format_size
 from gpumpi._selector.table import value_at
-from gpumpi.tools import trials
+from gpumpi.tools import thresholds, trials
 from gpumpi.tools.bench import ping_pong_latency
 
 PROGRAM = "gpumpi-tune"
@@ -120,7 +121,7 @@ def tuned(base: Profile, route: str, results: Mapping[int, Timings]) -> Profile:
             continue
         if found := {size: each[protocol].chunk_size or 0 for size, each in best.items() if protocol in each}:
             chunks[protocol] = spread(found, rows, results)
-    return Profile(routes, chunks, base.hardware)
+    return dataclasses.replace(base, routes=routes, chunks=chunks)
 
 
 class Meter:
@@ -221,7 +222,7 @@ def base_profile(path: Path, hardware: dict[str, str]) -> Profile:
     except (OSError, ValueError) as error:
         raise SettingError(f"{path} is no profile ({error}), and was left alone: move it, or use -o") from None
     if all(value.casefold() == hardware[key].casefold() for key, value in existing.hardware.items()):
-        return Profile(existing.routes, existing.chunks, hardware)
+        return dataclasses.replace(existing, hardware=hardware)
     return Profile(hardware=hardware)
 
 
@@ -261,13 +262,18 @@ def run(options: argparse.Namespace) -> None:
         print(f"Route {route} ({trials.ROUTE_MEANINGS[route]}) on {', '.join(hardware.values())}", flush=True)
     with tqdm(sizes, desc="measuring", unit="size", disable=not leads) as progress:
         results = meter.climb(progress)
+    crossing = thresholds.measure(world, device, route, options.max_size, options.rounds)
     if leads:
         print(summary(route, results, meter.protocols))
         for protocol, reason in meter.left_out.items():
             print(f"Left out {protocol}: {reason}")
+        print(crossing.summary() if crossing else "Left out the collectives: they have only one way here")
         try:
             # Read anew: a run on another route may have written it meanwhile.
-            profile.save(tuned(base_profile(options.output, hardware), route, results), options.output)
+            result = tuned(base_profile(options.output, hardware), route, results)
+            if crossing:
+                result = dataclasses.replace(result, collectives=result.collectives | {crossing.name: crossing.limit()})
+            profile.save(result, options.output)
         except (SettingError, OSError) as error:
             problem = f"cannot write {options.output}: {error}"
     raise_together(problem)

@@ -16,7 +16,7 @@ from gpumpi._buffers.spec import Specs, refuse_counts_on_device, specs
 from gpumpi._collectives.bare import Bare, may_be_on_gpu, read_bare
 from gpumpi._collectives.methods import Method
 from gpumpi._collectives.mirror import Use
-from gpumpi._collectives.persistent import lacks_persistent_forms
+from gpumpi._collectives.persistent import library
 from gpumpi._collectives.roles import Roles, staging_for
 from gpumpi._collectives.selection import Choice, must_queue, on_host, report_unreadable, run_bare
 from gpumpi._collectives.sequence import Sequence, Sequences, sequences
@@ -61,7 +61,7 @@ class Collective(Method):
             if _specs.is_plain_host(send) and _specs.is_plain_host(receive):
                 if self.blocking:
                     return on_host(self, comm, send, receive, positional, keywords)
-                if not must_queue(self, comm) and not (self.persistent and lacks_persistent_forms()):
+                if not must_queue(self, comm) and (not self.persistent or library.has_persistent_forms):
                     return adopt(on_host(self, comm, send, receive, positional, keywords))
         return self._call_mirrored(comm, send, receive, self.bind(positional, keywords), stream)
 

@@ -28,7 +28,7 @@ from gpumpi._p2p.selection import selector
 
 SMALLEST = 256 * KIB
 # The root's word: one of these, or the chunk size of a fan-out.
-ORDINARY, TREE = 0, -1
+ORDINARY, TREE, TREE_IN_PIECES = 0, -1, -2
 # mpi4py's own, which are not counted.
 Allgather, Allreduce, Bcast = MPI.Comm.Allgather, MPI.Comm.Allreduce, MPI.Comm.Bcast
 
@@ -49,7 +49,8 @@ def choose(communicator: Communicator, buffer: Buffer) -> int:
         return TREE
     own = selector.ranking(buffer, peers.get(job.rank), 0)
     return next(
-        (each.chunk_size for each in own if each.protocol.name == "shared"), TREE if sequences.active else ORDINARY
+        (each.chunk_size for each in own if each.protocol.name == "shared"),
+        TREE_IN_PIECES if sequences.active else ORDINARY,
     )
 
 
@@ -95,10 +96,10 @@ def broadcast(comm: MPI.Comm, spec: Any, root: Any, stream: object) -> bool:
     if way[0] == ORDINARY:
         return False
     call = Call(introduced_team(comm))
-    if way[0] == TREE:
-        tree_broadcast(call, buffer, root, schedule := Schedule())
+    if way[0] < 0:
+        tree_broadcast(call, buffer, root, way[0] == TREE_IN_PIECES, schedule := Schedule())
         run(schedule)
     elif not fan_out(communicator.plain, FanOut(call, buffer, root, int(way[0]))):
         return False
-    counters.collectives["p2p" if way[0] == TREE else "fan_out"] += 1
+    counters.collectives["p2p" if way[0] < 0 else "fan_out"] += 1
     return True

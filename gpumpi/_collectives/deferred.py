@@ -13,7 +13,6 @@ from gpumpi._collectives.sequence import Sequence
 from gpumpi._collectives.staging import Staging
 from gpumpi._library.calls import mpi
 
-_Comm: Any = MPI.Comm
 _UNCAST: int = 0
 _VOTING: int = 1
 _AWAITING_STREAMS: int = 2
@@ -31,9 +30,9 @@ class Deferred(Execution):
     weight: int
     phase: int
 
-    def __init__(self, sequence: Sequence, comm: object, name: str, call: Any, staging: Staging | None) -> None:
+    def __init__(self, sequence: Sequence, comm: Any, name: str, call: Any, staging: Staging | None) -> None:
         self.sequence, self.name, self.call, self.staging = sequence, name, call, staging
-        self.comm = _Comm.__new__(type(comm), comm)  # the program's own object may be cleared
+        self.comm = MPI.Comm.fromhandle(comm.handle)  # the program's own object may be cleared
         self.watched_streams = True
         mpi.clear_status(self.status())
 

@@ -186,7 +186,7 @@ class Execution(Entry):
         elif plan.method.role == c_roles.BCAST:
             side: Side = plan.source if plan.root == plan.team.rank else plan.target
             if side.nbytes:
-                tree_broadcast(call, detached(side.part(0)), plan.root, schedule)
+                tree_broadcast(call, detached(side.part(0)), plan.root, True, schedule)
         elif plan.overwrites:
             swap(call, plan.target.messages(), plan.gpu, schedule)
         else:

@@ -18,11 +18,16 @@ from gpumpi._library.calls import find_symbol
 # mpi4py's own, without gpumpi's hooks.
 _Dup: Any = MPI.Comm.Dup
 _Free: Any = MPI.Comm.Free
-_LIBRARY_LACKS_THEM: bool = not find_symbol("MPI_Allreduce_init") and not find_symbol("MPIX_Allreduce_init")
 
 
-def lacks_persistent_forms() -> bool:
-    return _LIBRARY_LACKS_THEM
+class Library:
+    has_persistent_forms: bool
+
+    def __init__(self) -> None:
+        self.has_persistent_forms = find_symbol("MPI_Allreduce_init") != 0
+
+
+library = Library()
 
 
 class StagedPersistent(Persistent):
@@ -93,8 +98,8 @@ class Repeated(Persistent):
     def __init__(self, staging: Staging, call: Callable[..., MPI.Request], comm: Any) -> None:
         self.first, self.call, self.comm = staging, call, _Dup(MPI.Comm(comm))
         staging.arguments.pop("info", None)
-        staging.freeze()
-        staging.keep_stand_ins()
+        self.first.freeze()
+        self.first.keep_stand_ins()
 
     def prepare(self, previous: Persistent | None) -> None:
         self.staging = self.first.again()

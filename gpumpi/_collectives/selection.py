@@ -18,7 +18,7 @@ from gpumpi._collectives.exposure import Exposer, exposer
 from gpumpi._collectives.limits import Limits, limits
 from gpumpi._collectives.methods import Method
 from gpumpi._collectives.mirror import Mirror, Use
-from gpumpi._collectives.persistent import PersistentOnGpu, Repeated, StagedPersistent, lacks_persistent_forms
+from gpumpi._collectives.persistent import PersistentOnGpu, Repeated, StagedPersistent, library
 from gpumpi._collectives.plan import Plan, Unsuited
 from gpumpi._collectives.proposals import Proposal
 from gpumpi._collectives.roles import is_in_place
@@ -330,7 +330,7 @@ class Choice:
             return completion.persistent_request(PersistentOnGpu(own, self.proposal))
         self._count_reason()
         try:
-            if lacks_persistent_forms() and self.reason != Unsuited.ARGUMENTS:
+            if not library.has_persistent_forms and self.reason != Unsuited.ARGUMENTS:
                 return completion.persistent_request(Repeated(self.staging, self.method.nonblocking, self.comm))
             if not self.staging.is_needed():
                 return self.method.plain(self.comm, **self.staging.arguments)

@@ -135,7 +135,7 @@ class Sequence:
                 _progress.step()
 
     def enter_barrier(self) -> None:
-        """MPI forbids starting a collective before a barrier on one rank and after it on another, but libraries allow it."""
+        """Against MPI's rules, libraries let one rank start a collective before a barrier and another after it."""
         if self.undecided:
             with _progress:
                 while self.undecided and not (self.board is not None and self.board.awaits_rank_in_barrier()):

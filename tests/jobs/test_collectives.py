@@ -18,22 +18,114 @@ EVERY_KIND = """
     ]:
         call(source, part)
         support.assert_holds(part, expected)
-    report([counts["collectives", way] for way in ("shares", "exchange", "staged")])
+    report([counts["collectives", "staged"], counts["collectives", "mapped"] + counts["collectives", "host"]])
 """
 
 
 @pytest.mark.parametrize("ranks", range(1, 9))
-def test_sums_are_taken_in_rank_order(run, long, ranks):
-    if not long and ranks not in (1, 5):
+def test_every_collective_on_every_route(launch, long, ranks):
+    """With three ranks, the emulated nodes have two and one."""
+    if not long and ranks != 3:
         pytest.skip("needs --long")
-    job = run(EVERY_KIND, ranks=ranks, env={"GPUMPI_COLLECTIVES": "gpu"})
-    assert json.loads(job.stdout) == [[3, 1, 0]] * ranks
+    chosen = [
+        "-k",
+        "not test_every" + " and (Allreduce or not (test_collective or in_place or neighbours))" * (not long),
+    ]
+    files = ["test_on_gpu.py", *["test_votes.py"] * (long and ranks > 1)]
+    assert (
+        " passed"
+        in launch.suite(*chosen, files=files, ranks=ranks, timeout=1800, env={"EMULATOR_MPS": ranks % 2}).stdout
+    )
+
+
+@pytest.mark.parametrize("ranks", [1, 5])
+def test_sums_are_taken_in_rank_order(run, ranks):
+    assert json.loads(run(EVERY_KIND, ranks=ranks).stdout) == [[0, 4]] * ranks
+
+
+def test_reduction_over_a_tree_of_three_levels(run, long):
+    if not long:
+        pytest.skip("needs --long")
+    program = """
+        from gpumpi._collectives.limits import limits
+        from gpumpi._collectives.sequence import sequences
+        sequences.node_of, limits.staged, limits.scratch = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 0], 0, 1536
+        comm, counts, values = comm.Dup(), support.Counts(), numpy.arange(11 * 500)
+        source, total, own = support.device(values + comm.rank), support.blank(5500, dtype=int), support.blank(500, dtype=int)
+        comm.Allreduce(source, total)
+        comm.Reduce_scatter_block(source, own)
+        comm.Reduce(source if comm.rank != 9 else MPI.IN_PLACE, source, root=9)
+        for array in (total, source)[: 1 + (comm.rank == 9)]:
+            support.assert_holds(array, 11 * values + 55)
+        support.assert_holds(own, 11 * values.reshape(11, -1)[comm.rank] + 55)
+        report(counts["collectives", "shares"])
+    """
+    assert json.loads(run(program, ranks=11, timeout=300).stdout) == [3] * 11
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("fault", [{"EMULATOR_PEER_ACCESS": 0}, {"EMULATOR_LOSSY_PEERS": 1}, {}])
+def test_gpus_whose_copies_cannot_be_trusted_are_not_mapped(run, fault):
+    program = """
+        array, counts = support.device(numpy.ones(9)), support.Counts()
+        for _ in range(3):
+            comm.Allreduce(MPI.IN_PLACE, array)
+        report([support.fetch(array)[8], *(counts["collectives", way] for way in ("mapped", "shares", "host"))])
+    """
+    found = json.loads(run(program, env={"EMULATOR_OWN_GPUS": 1} | fault).stdout)
+    assert found == [[8, 0, 1, 2] if fault else [8, 3, 0, 0]] * 2
+
+
+@pytest.mark.emulated
+def test_first_of_the_ranks_that_take_turns_works_for_all(run):
+    program = """
+        source, target = support.device(numpy.ones(1 << 17)), support.blank(1 << 17, dtype=float)
+        for _ in range(3):
+            counts = support.Counts()
+            comm.Alltoall(source, target)
+            comm.Allreduce(source, target)
+            comm.Allreduce(MPI.IN_PLACE, target[:9])
+        report([support.fetch(target)[8], counts["copies", "kernel_launches"], counts["collectives", "host"]])
+    """
+    assert json.loads(run(program).stdout) == [[4, 2, 1], [4, 0, 1]]
+
+
+def test_memory_does_not_grow_with_communicators_or_outstanding_calls(run):
+    program = """
+        def reserved():
+            return sum(pool["reserved"] for pool in gpumpi.stats()["pools"].values())
+
+        arrays, counts, before = [support.place("async", numpy.ones(9)) for _ in range(50)], support.Counts(), None
+        for number in range(3100):  # more than a board has lines
+            duplicate = comm.Dup()
+            if number % 1000 == 99:
+                MPI.Request.Waitall([duplicate.Iallreduce(MPI.IN_PLACE, array) for array in arrays])
+                before = before or reserved()
+            duplicate.Free()
+        report([support.fetch(arrays[-1])[0], counts["collectives", "staged"], reserved() - before <= 8 << 20])
+    """
+    assert json.loads(run(program).stdout) == [[16, 0, True]] * 2
+
+
+def test_more_than_two_gibibytes(run, long):
+    if not long:
+        pytest.skip("needs --long")
+    program = """
+        array, counts = cupy.empty((1 << 31) + 4096, "u1"), support.Counts()
+        array.fill(1 + comm.rank)
+        for _ in range(2):
+            comm.Allreduce(MPI.IN_PLACE, array)
+        pools = gpumpi.stats()["pools"]
+        ways = [counts["collectives", way] for way in ("shares", "mapped")]
+        report([int(array[-9:].get()[-1]), ways, pools["scratch"]["reserved"] <= 33 << 20, counts["spills",]])
+    """
+    assert json.loads(run(program, timeout=600).stdout) == [[6, [1, 1], True, 0]] * 2
 
 
 def test_one_rank_that_stages_takes_the_others_with_it(run):
     first = "import os; os.environ['GPUMPI_COLLECTIVES'] = 'gpu' if mpi4py.MPI.COMM_WORLD.rank else 'staged'\n"
     job = run(EVERY_KIND, first="import mpi4py.MPI\n" + first)
-    assert json.loads(job.stdout) == [[0, 0, 4]] * 2
+    assert json.loads(job.stdout) == [[4, 0]] * 2
 
 
 def test_stall_warning_names_the_call_and_the_missing_rank(run):
@@ -44,7 +136,7 @@ def test_stall_warning_names_the_call_and_the_missing_rank(run):
         comm.Allreduce(MPI.IN_PLACE, array)
         report(support.fetch(array).tolist())
     """
-    job = run(program, env={"GPUMPI_COLLECTIVES": "gpu", "GPUMPI_STALL_WARNING": 0.2})
+    job = run(program, env={"GPUMPI_STALL_WARNING": 0.2})
     assert json.loads(job.stdout) == [[4] * 9] * 2
     assert "rank 0 has waited 0.2 s in Allreduce for these ranks of its communicator: 1\n" in job.stderr
 
@@ -63,6 +155,26 @@ def test_call_that_is_interrupted_in_its_vote_can_be_repeated(run):
                 pass
         comm.Barrier()
         comm.Allreduce(MPI.IN_PLACE, array)
-        report([support.fetch(array).tolist(), counts["collectives", "shares"]])
+        report([support.fetch(array).tolist(), counts["collectives", "mapped"] + counts["collectives", "host"]])
     """
-    assert json.loads(run(program, env={"GPUMPI_COLLECTIVES": "gpu"}).stdout) == [[[4] * 9, 2]] * 2
+    assert json.loads(run(program).stdout) == [[[4] * 9, 2]] * 2
+
+
+def test_call_that_is_interrupted_after_its_vote_goes_on(run):
+    program = """
+        import signal
+        support.warm_up(comm)
+        array, interrupted = support.device(numpy.ones(9)), False
+        for _ in range(2):
+            comm.Allreduce(MPI.IN_PLACE, array)
+        with support.Gate(support.side_stream()) as gate, gate.stream:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+            try:
+                comm.Allreduce(MPI.IN_PLACE, array)
+            except KeyboardInterrupt:
+                interrupted = True
+        comm.Allreduce(MPI.IN_PLACE, array)
+        report([support.fetch(array)[0], interrupted])
+    """
+    assert json.loads(run(program).stdout) == [[16, True]] * 2

@@ -16,7 +16,14 @@ QUICK_CASES = {
     "point_to_point": ["blocking:p2p", "nonblocking:staged", "host_copy:shared"],
     "compound_calls": ["sendrecv:staged", "replace:p2p", "matched_probe:shared", "persistent:p2p"],
     "orders_and_interrupts": ["ordered:shared", "interrupted:p2p"],
-    "collectives": ["bcast:p2p", "bcast:shared", "allreduce:p2p", "alltoall:shared"],
+    "collectives": [
+        "bcast:p2p",
+        "bcast:shared",
+        "allreduce:p2p",
+        "allreduce:staged",
+        "alltoall:shared",
+        "iallgather:p2p",
+    ],
 }
 
 

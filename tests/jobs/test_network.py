@@ -127,12 +127,14 @@ for root in (0, 3):
     found["broadcasts"].append([counts["collectives", "fan_out"], counts["copies", "bytes_to_host"] / size, link])
 
 found["reductions"] = []
-for each in (comm, gpumpi.wrap(comm.Dup(), exclusive=True), comm.Split(comm.rank // 2)):
+for each in (comm, comm.Split(comm.rank // 2)):
     for kind in ("device", "device" if each.rank else "host"):
-        array, counts = support.place(kind, numpy.arange(40_000)), support.Counts()
+        array, counts, before = support.place(kind, numpy.arange(size // 8)), support.Counts(), bytes_sent_on_the_link()
         each.Allreduce(MPI.IN_PLACE, array)
-        support.assert_holds(array, each.size * numpy.arange(40_000))
-        found["reductions"].append(counts["collectives", "shares"])
+        support.assert_holds(array, each.size * numpy.arange(size // 8))
+        link = round((bytes_sent_on_the_link() - before) / size)
+        on_gpu = counts["collectives", "shares"] + counts["collectives", "mapped"]
+        found["reductions"].append([on_gpu, link] if kind == "device" and on_gpu else None)
 
 found["fallbacks"] = gpumpi.stats()["fallbacks"]
 if everyones := comm.gather(found):
@@ -150,11 +152,11 @@ def test_two_hosts_with_two_ranks_each(on_two_hosts):
         assert found["local"]["link"] < 0.1
         # The data leaves the root's GPU once, and its host once.
         assert found["broadcasts"] == [[1, rank == root, rank // 2 == root // 2] for root in (0, 3)]
-        # On the GPU between nodes if that is promised, and within a node in any case, unless a rank has host arrays.
-        assert found["reductions"] == [0, 0, 1, 0, 1, 0]
+        # On the GPU unless a rank has host arrays. Each node sends half of its own sum, and half of the result.
+        assert found["reductions"] == [[1, 1], None, [1, 0], None]
 
 
-def test_a_promise_for_the_whole_job_holds_between_hosts(on_two_hosts):
+def test_small_calls_run_on_the_gpu_between_hosts_if_asked(on_two_hosts):
     program = """
         import json, numpy, support
         from gpumpi import MPI

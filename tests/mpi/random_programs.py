@@ -215,8 +215,8 @@ class Writer:
     def collective(self):
         name, block, number = self.dice.choice([*COLLECTIVES]), max(1, self.size() // 8), next(self.numbers)
         call = self.dice.choice([name, name, f"I{name.lower()}", f"{name}_init"])
-        on_device, exclusive = self.dice.random() < 0.5, self.dice.random() < 0.5
-        options = {"block": block, "root": self.dice.randrange(self.ranks), "exclusive": exclusive, "number": number}
+        on_device, on_nodes = self.dice.random() < 0.5, self.dice.random() < 0.5
+        options = {"block": block, "root": self.dice.randrange(self.ranks), "on_nodes": on_nodes, "number": number}
         for rank in range(self.ranks):
             memories = self.two_memories(*(block * (count or self.ranks) for count in COLLECTIVES[name]))
             memories = [replace(each, layout="step") if each.layout == "datatype" else each for each in memories]

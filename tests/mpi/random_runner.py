@@ -6,12 +6,14 @@ import mpi4py.MPI
 import numpy as np
 
 import gpumpi
-from gpumpi._collectives import selection
+from gpumpi._collectives.limits import limits
+from gpumpi._collectives.sequence import sequences
+from tests.mpi.collectives.ways import NODES
 from tests.mpi.random_arrays import ReferenceArray, TestedArray
 from tests.mpi.random_objects import contents_of, random_object
 from tests.mpi.random_programs import random_program
 from tests.mpi.random_stand_ins import StandInSteps
-from tests.mpi.support import HAS_PERSISTENT_COLLECTIVES, until
+from tests.mpi.support import until
 
 STEPS = 80
 RING_TAG = 500
@@ -33,9 +35,8 @@ class Runner(StandInSteps):
         self.comm.allreduce(0)  # mpi4py holds the GIL throughout a communicator's first, so no transfer would move
         rank, size = self.comm.rank, self.comm.size
         self.ring = self.comm.Create_dist_graph_adjacent([(rank - 1) % size], [(rank + 1) % size])
-        self.promised = self.comm.Dup()
-        if MPI is not mpi4py.MPI:
-            self.ring, self.promised = (gpumpi.wrap(each, exclusive=True) for each in (self.ring, self.promised))
+        with mock.patch.object(sequences, "node_of", NODES):
+            self.spread = self.comm.Dup()
         self.pending, self.found = {}, {}
         # The library may lack the newer forms of a call, so the reference makes the plainest that does the same.
         self.is_reference = MPI is mpi4py.MPI
@@ -49,7 +50,7 @@ class Runner(StandInSteps):
         self.comm.Free()
         self.signals.Free()
         self.ring.Free()
-        self.promised.Free()
+        self.spread.Free()
         return self.found
 
     def follow(self, key, call, request, array, status=None):
@@ -168,7 +169,7 @@ class Runner(StandInSteps):
             array.close()
 
     def call_collective(self, comm, call, *arguments, **keywords):
-        if self.is_reference or not HAS_PERSISTENT_COLLECTIVES:
+        if self.is_reference:
             call = call.removesuffix("_init")
         if request := getattr(comm, call)(*arguments, **keywords):
             if call.endswith("_init"):
@@ -182,7 +183,7 @@ class Runner(StandInSteps):
         self.found["broadcast", number] = memory.size and array.checksum()
         array.close()
 
-    def collective(self, name, call, memories, block, root, exclusive, number):
+    def collective(self, name, call, memories, block, root, on_nodes, number):
         def spec_of(array, has_counts):
             counts = [block] * (array.memory.size // block)
             if name.endswith("w"):
@@ -198,7 +199,7 @@ class Runner(StandInSteps):
             keywords["op"] = self.MPI.BXOR
         if name == "Reduce_scatter":
             keywords["recvcounts"] = [block] * self.comm.size
-        comm = self.ring if name.startswith("Neighbor") else self.promised if exclusive else self.comm
+        comm = self.ring if name.startswith("Neighbor") else self.spread if on_nodes else self.comm
         self.call_collective(comm, call, *specs, **keywords)
         to_root_alone = name.removesuffix("v") in ("Reduce", "Gather")
         if self.comm.rank == root if to_root_alone else name != "Exscan" or self.comm.rank:
@@ -258,7 +259,7 @@ def compare(seed):
     mpi4py.MPI.Attach_buffer(np.empty(64 << 20, np.uint8))
     try:
         expected = Runner(mpi4py.MPI, ReferenceArray, seed % 2).run(steps)
-        with mock.patch.object(selection, "SMALLEST", 64):
+        with mock.patch.object(limits, "staged", 64):
             found = Runner(gpumpi.MPI, TestedArray, seed % 2).run(steps)
     finally:
         mpi4py.MPI.Detach_buffer()

@@ -23,6 +23,8 @@ import support
 
 import gpumpi
 from gpumpi import MPI
+from gpumpi._collectives.limits import limits
+from gpumpi._collectives.sequence import sequences
 from gpumpi._copying.copier import copiers
 from gpumpi._core.job import job
 from gpumpi._core.progress import progress
@@ -40,9 +42,10 @@ FUNCTIONS = sorted(set(re.findall(r"(?:ENTRY|ENTRY_AS|EARLY)\((cu\w+)", DRIVER_S
 # These surround other calls or poll, so there are very many of them, all alike.
 REPETITIVE = {"cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent", "cuEventQuery", "cuStreamQuery"}
 REPETITIVE |= {"cuStreamIsCapturing", "cuThreadExchangeStreamCaptureMode"}
-# A rank that cannot even open its GPU raises before it enters a collective, and the others wait for it.
+# A rank that cannot even open its GPU raises before it enters the library's collective, and the others wait for it.
 ONCE_UNDER_WAY = re.compile("cuMem|cuIpc|cuLaunch|cuEvent|cuStreamWrite|cuStreamQuery")
-COLLECTIVES = ("bcast", "allreduce", "alltoall")
+COLLECTIVES = ("bcast", "allreduce", "alltoall", "iallgather")
+WAYS = {"p2p": ["mapped"], "shared": ["host", "fan_out"]}
 CHUNK = 4096
 SIZE = 2 * CHUNK + 24
 SECONDS_PER_RUN = 10
@@ -50,7 +53,7 @@ files.CHUNK_SIZE = CHUNK
 STAND_INS = ("files", "packing", "windows", "partitions")
 plain = mpi4py.MPI.COMM_WORLD
 comm = MPI.COMM_WORLD
-exclusive = gpumpi.wrap(plain.Dup(), exclusive=True)
+limits.host_side_by_side = 256 << 10
 peer = 1 - comm.rank
 
 
@@ -272,17 +275,25 @@ class Run:
                 check()
 
     def allreduce(self):
-        """In place, so a wrong share would show."""
-        array = support.device(np.arange(16 << 10) + comm.rank)
+        """In place, so a wrong share would show. The array goes through a slot, and is then mapped itself."""
+        array = support.blank(16 << 10, dtype=int)
+        for _ in range(2):
+            with self.attempt():
+                array.set(np.arange(16 << 10) + comm.rank)
+                comm.Allreduce(MPI.IN_PLACE, array)
+                support.assert_holds(array, 2 * np.arange(16 << 10) + 1)
+
+    def iallgather(self):
+        source, target = support.device(np.full(SIZE, comm.rank)), support.blank(4 * SIZE, dtype=int)[::2]
         with self.attempt():
-            comm.Allreduce(MPI.IN_PLACE, array)
-            support.assert_holds(array, 2 * np.arange(16 << 10) + 1)
+            comm.Iallgather(source, target).Wait()
+            support.assert_holds(target, np.repeat([0, 1], SIZE))
 
     def alltoall(self):
         """Persistent, and so agreed on beforehand."""
         array, requests = support.device(np.repeat(2 * comm.rank + np.arange(2), 8 << 10)), []
         with self.attempt():
-            requests.append(exclusive.Alltoall_init(MPI.IN_PLACE, array))
+            requests.append(comm.Alltoall_init(MPI.IN_PLACE, array))
             requests[0].Start()
             requests[0].Wait()
             support.assert_holds(array, np.repeat(comm.rank + 2 * np.arange(2), 8 << 10))
@@ -314,6 +325,7 @@ def forget_the_gpu():
         for cache in (pools.outboxes, pools.scratches, copiers.all, gpus.by_ordinal):
             cache.clear()
         neighbours.verdicts.clear()
+        sequences.find(comm).board.out_of_reach = False
         gpus.latest, peers.get(peer).barred = None, 0
         for protocol in PROTOCOLS:
             if hasattr(protocol, "refusal"):
@@ -351,9 +363,11 @@ class Sweep:
         if scenario in STAND_INS:
             assert plain.allreduce(counts["copies", "bytes_from_host"])
         else:
-            assert plain.allreduce(counts["sent", protocol, "messages"] + counts["collectives", "fan_out"])
+            assert plain.allreduce(
+                counts["sent", protocol, "messages"] + sum(counts["collectives", way] for way in WAYS.get(protocol, ()))
+            )
         made = {name: emulated_driver.calls(name) - count for name, count in before.items()}
-        if scenario in COLLECTIVES:
+        if scenario == "bcast" and protocol != "p2p":
             made = {name: count for name, count in made.items() if ONCE_UNDER_WAY.match(name)}
         may_last = scenario not in ("interrupted", "partitions")
         for victim, calls in enumerate(plain.allgather(made)):
@@ -365,7 +379,7 @@ class Sweep:
                         self.run(scenario, victim, name=name, nth=nth, lasting=lasting)
             # A fault on the GPU makes every later call fail.
             for nth in range(
-                1, sum(calls.values()) if may_last and scenario not in COLLECTIVES else 0, 3 if self.thorough else 37
+                1, sum(calls.values()) if may_last and scenario != "bcast" else 0, 3 if self.thorough else 37
             ):
                 if not self.run(scenario, victim, name="*", nth=nth, lasting=True):
                     break

@@ -30,7 +30,7 @@ def test_between_two_of_three_ranks(launch):
     assert "between ranks 0 and 1" in found["Protocols"]["heading"]
     assert [found["Protocols"][name] for name in ("eager", "staged", "shared", "p2p")] == ["works"] * 4
     assert found["Protocols"]["aware"] == "not usable: GPUMPI_PROTOCOLS leaves it out"
-    assert (found["Collectives"]["Allreduce"], found["Collectives"]["Alltoall"]) == ("shares", "exchange")
+    assert (found["Collectives"]["Allreduce"], found["Collectives"]["Alltoall"]) == ("mapped", "mapped")
     assert "p2p/64KiB" in found["Selection"]["text"] and "aware" not in found["Selection"]["text"]
     if not launch.on_gpu:
         assert found["CUDA"]["GPU 0"].endswith("under MPS")

@@ -8,7 +8,7 @@ from gpumpi._base.settings import KIB, MIB
 from gpumpi._selector import profile
 from gpumpi._selector.profile import ANY_SIZE, BUILT_IN, Profile
 from gpumpi._selector.table import value_at
-from gpumpi.tools import tune
+from gpumpi.tools import thresholds, tune
 from gpumpi.tools.tune import Choice
 
 emulated = pytest.mark.emulated
@@ -92,6 +92,12 @@ def test_a_run_within_a_node_keeps_the_chunks_that_were_tuned_between_nodes():
     assert tune.tuned(base, "network", results).chunks["staged"] == ((ANY_SIZE, 2 * MIB),)
 
 
+@pytest.mark.parametrize("gpu, limit", [([1, 1, 1], 0), ([3, 3, 1], 8 * KIB), ([3, 3, 3], 256 * KIB)])
+def test_a_threshold_lies_below_the_first_size_at_which_the_gpu_wins(gpu, limit):
+    seconds = {size: (2, each) for size, each in zip(thresholds.SIZES, gpu, strict=False)}
+    assert thresholds.Crossing("staged", seconds).limit() == limit
+
+
 def test_what_is_kept_of_an_existing_file(tmp_path):
     path, here = tmp_path / "profile.toml", {"gpu": "A", "mpi": "M"}
     assert tune.base_profile(path, here) == Profile(hardware=here)
@@ -109,7 +115,10 @@ def test_the_selector_follows_what_was_measured(launch):
     assert written.routes.pop("network") == NETWORK and set(written.hardware) == {"gpu", "mpi"}
     [rows] = written.routes.values()
     sizes = [8 * KIB, 16 * KIB, 32 * KIB, 64 * KIB]
-    selected = [line.split()[-1] for line in job.stdout.splitlines() if line.split()[0].endswith("KiB")]
+    messages, collectives = job.stdout.split("Allreduce in microseconds")
+    [(name, limit)] = written.collectives.items()
+    assert f"{name}: {profile.format_size(limit)}" in collectives and collectives.count("KiB") >= 4
+    selected = [line.split()[-1] for line in messages.splitlines() if line.split()[0].endswith("KiB")]
     assert selected == [next(name for name in value_at(rows, size) if name != "aware") for size in sizes]
     job = launch.script(EXCHANGE.format(profiles=[str(path)] * 2, sizes=sizes), env=env)
     assert json.loads(job.stdout) == [selected] * 2 and "gpumpi:" not in job.stderr

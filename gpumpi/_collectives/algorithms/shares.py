@@ -227,7 +227,8 @@ class Shares:
         """In place too: a result cannot come before its owner has the input that it replaces."""
         schedule, me, hub = self.schedule, self.team.rank, share.hubs[level]
         to_all: bool = self.plan.method.role == c_roles.ALLREDUCE or self._is_scan()
-        place = None if self.target is None else part_of(self.target, share.destination, share.length)
+        target: Buffer | None = self.target if to_all or self._sole_receiver(share) == me else None
+        place = None if target is None else part_of(target, share.destination, share.length)
         if hub != me:
             if to_all and place is not None:
                 share.piece, share.needs = place, [schedule.add(self.call.receive(place, hub))]

@@ -5,7 +5,6 @@ from gpumpi._buffers.buffer import Buffer
 from gpumpi._collectives.steps import Call, part_of
 from gpumpi._core.schedule import Schedule
 
-# The data travels in pieces, so that a rank passes one on while the next ones arrive.
 _PIECES: int = 8
 _SHORTEST_PIECE: int = 512 << 10
 _UNDER_WAY: int = 2
@@ -20,11 +19,12 @@ def parent_and_children(ranks: list[int], rank: int, root: int) -> tuple[int | N
     return parent, [ranks[(first + each) % size] for each in below]
 
 
-def tree_broadcast(call: Call, buffer: Buffer, root: int, schedule: Schedule) -> None:
+def tree_broadcast(call: Call, buffer: Buffer, root: int, in_pieces: bool, schedule: Schedule) -> None:
+    """In pieces, a rank passes one on while the next ones arrive. Copies by P2P are too quick for that to pay."""
     parent, children = parent_and_children(call.team.everyone, call.team.rank, root)
-    length: int = (
-        buffer.nbytes if call.team.size < 4 else max(buffer.nbytes // (16 * _PIECES) * 16 + 16, _SHORTEST_PIECE)
-    )
+    length: int = buffer.nbytes
+    if in_pieces and call.team.size > 3:
+        length = max(length // (16 * _PIECES) * 16 + 16, _SHORTEST_PIECE)
     pieces = [part_of(buffer, at, min(length, buffer.nbytes - at)) for at in range(0, buffer.nbytes, length)]
     arrivals = [[] if parent is None else [schedule.add(call.receive(piece, parent))] for piece in pieces]
     sends: list[list[int]] = [[]] * _UNDER_WAY

@@ -1,36 +1,34 @@
 """Schedules and teams, and the broadcast that stands on them."""
 
-import mpi4py.MPI
 import pytest
 
 import gpumpi
 from gpumpi import MPI
 from gpumpi._buffers.spec import specs
 from gpumpi._collectives.algorithms.tree import tree_broadcast
+from gpumpi._collectives.broadcast import introduced_team
 from gpumpi._collectives.steps import Call
 from gpumpi._core.completion import completion
 from gpumpi._core.job import job
 from gpumpi._core.progress import progress
 from gpumpi._core.schedule import Schedule, Step
-from gpumpi._core.team import Team, teams
-from gpumpi._p2p.matching import communicators
+from gpumpi._core.team import teams
 from gpumpi._runtime import forcing
 from tests.mpi.support import LARGE, Counts, assert_holds, blank, device, pattern, usable
 
-SIZE = 256 << 10
+SIZE = 300 << 10
 
 
 @pytest.fixture
 def team(world):
     if not job.tokens:
         pytest.skip("needs tokens")
-    team = Team(mpi4py.MPI.Comm(world))
-    yield team
-    team.free()
+    return introduced_team(world)
 
 
 def broadcast_of(team, array, root):
-    return tree_broadcast(Call(team), specs.describe(array, True, None), root)
+    tree_broadcast(Call(team), specs.describe(array, True, None), root, False, schedule := Schedule())
+    return schedule
 
 
 def test_a_persistent_request_restarts_a_schedule_among_other_requests(world, team):
@@ -51,13 +49,13 @@ def test_a_persistent_request_restarts_a_schedule_among_other_requests(world, te
 
 
 def test_calls_of_one_team_and_of_two_may_start_in_any_order(world, team):
-    other = Team(mpi4py.MPI.Comm(world))
+    other = introduced_team(duplicate := world.Dup())
     arrays = [device(pattern(LARGE, 10 * index + world.rank)) for index in range(3)]
     schedules = [broadcast_of(each, array, 0) for each, array in zip([team, team, other], arrays, strict=True)]
     with progress:
         runs = [schedule.start() for schedule in schedules[:: -1 if world.rank % 2 else 1]]
     MPI.Request.Waitall([completion.request_for(run) for run in runs])
-    other.free()
+    duplicate.Free()
     for index, array in enumerate(arrays):
         assert_holds(array, pattern(LARGE, 10 * index))
 
@@ -82,7 +80,7 @@ def test_a_failure_reaches_the_steps_that_need_its_data_and_no_others():
         schedule.add(Noting(), needs=[4])
 
 
-@pytest.mark.parametrize("name, path", [("p2p", "p2p"), ("shared", "fan_out")])
+@pytest.mark.parametrize("name, path", [("p2p", "mapped"), ("shared", "fan_out")])
 def test_bcast_takes_none_of_the_librarys_communicators(comm, name, path):
     def next_handle():
         probe = comm.Dup()
@@ -92,7 +90,7 @@ def test_bcast_takes_none_of_the_librarys_communicators(comm, name, path):
 
     if not usable(name):
         pytest.skip(f"{name} is not allowed")
-    own, array, counts, before = comm.Dup(), device(pattern(SIZE, comm.rank)), Counts(), teams.count
+    before, own, array, counts = teams.count, comm.Dup(), device(pattern(SIZE, comm.rank)), Counts()
     unused = next_handle()
     with forcing(name):
         own.Bcast(array)
@@ -114,6 +112,6 @@ def test_fan_out_from_every_root_with_more_chunks_than_its_ring(world, nodes):
             world.Bcast(array, root)
             assert_holds(array, pattern(size, root))
             # From the second on, the ranks take themselves to lie on several nodes.
-            communicators.get(world).team.node_of = [rank % nodes for rank in range(world.size)]
+            introduced_team(world).node_of = [rank % nodes for rank in range(world.size)]
     assert counts["collectives", "fan_out"] == world.size + 1
     assert not gpumpi.stats()["pools"]["shared"]["in_use"]

@@ -1,0 +1,37 @@
+import pytest
+
+# The protocol that is forced, and the ways that reductions and other calls then take.
+ROUTES = {
+    "mapped": ("p2p", "mapped", "mapped"),
+    "host": ("shared", "host", "host"),
+    "messages": ("staged", "shares", "exchange"),
+    "nodes": ("staged", "shares", "exchange"),
+}
+
+
+@pytest.fixture
+def own_collectives():
+    from gpumpi._collectives.sequence import sequences
+    from gpumpi._core.job import job
+
+    if not sequences.active or job.aware_collectives or job.spans_nodes:
+        pytest.skip("needs gpumpi's own collectives on one node")
+
+
+@pytest.fixture(params=ROUTES)
+def route(request, world, monkeypatch):
+    """Every call takes that route, and a reduction in messages takes several rounds."""
+    from gpumpi._collectives.limits import limits
+    from gpumpi._runtime import forcing
+    from tests.mpi.collectives.ways import Route, on_nodes
+    from tests.mpi.support import usable
+
+    name, (protocol, *ways) = request.param, ROUTES[request.param]
+    if not usable(protocol) or (name == "nodes" and world.size == 1):
+        pytest.skip(f"{name} cannot be taken")
+    for limit, size in {"host_side_by_side": 1 << 20, "host_in_turns": 1 << 20, "staged": 0, "scratch": 1536}.items():
+        monkeypatch.setattr(limits, limit, size)
+    comm = on_nodes(world, monkeypatch) if name == "nodes" else world.Dup()
+    with forcing(protocol):
+        yield Route(name, comm, *ways)
+    comm.Free()

@@ -1,9 +1,8 @@
 """Runs a random program on gpumpi and on plain mpi4py with NumPy, and compares what the two found."""
 
-from unittest import mock
-
 import mpi4py.MPI
 import numpy as np
+import pytest
 
 import gpumpi
 from gpumpi._collectives.limits import limits
@@ -35,7 +34,8 @@ class Runner(StandInSteps):
         self.comm.allreduce(0)  # mpi4py holds the GIL throughout a communicator's first, so no transfer would move
         rank, size = self.comm.rank, self.comm.size
         self.ring = self.comm.Create_dist_graph_adjacent([(rank - 1) % size], [(rank + 1) % size])
-        with mock.patch.object(sequences, "node_of", NODES):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sequences, "node_of", NODES)
             self.spread = self.comm.Dup()
         self.pending, self.found = {}, {}
         # The library may lack the newer forms of a call, so the reference makes the plainest that does the same.
@@ -259,7 +259,8 @@ def compare(seed):
     mpi4py.MPI.Attach_buffer(np.empty(64 << 20, np.uint8))
     try:
         expected = Runner(mpi4py.MPI, ReferenceArray, seed % 2).run(steps)
-        with mock.patch.object(limits, "staged", 64):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(limits, "staged", 64)
             found = Runner(gpumpi.MPI, TestedArray, seed % 2).run(steps)
     finally:
         mpi4py.MPI.Detach_buffer()

@@ -6,6 +6,7 @@ import time
 import numpy as np
 from common import MIB, WORLD, begin, check, end, print_row
 
+import gpumpi
 from gpumpi import MPI
 
 
@@ -40,6 +41,10 @@ def main() -> None:
         comm.Send(outgoing, peer)
         pending.Wait()
         check(landing, 7)
+    queue = gpumpi.on_stream(comm)
+    queue.Sendrecv(outgoing, peer, 0, incoming, peer)
+    queue.synchronize()
+    sleep(f"with an idle queue, by {queue.route(peer)}")
     end()
 
 

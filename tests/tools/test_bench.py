@@ -371,3 +371,13 @@ def test_programs_print_a_validated_table(launch, ranks):
     for (command, rows), printed in zip(expected.items(), outputs, strict=True):
         table = [line for line in printed.splitlines() if not line.startswith("#")]
         assert len(table) == rows and all(re.search(r"\d\.\d\d$", row) for row in table), command
+
+
+@pytest.mark.parametrize(
+    "name, mode", [("latency", "stream"), ("halo", "graph"), ("reduce_scatter", "graph"), ("bcast", "stream")]
+)
+def test_queued_modes(launch, name, mode):
+    arguments = [name, "D", "D", "--mode", mode, "--sizes", "12", "-i", 12, "-c", "--baseline", "pinned"]
+    job = launch.python("-m", "gpumpi.tools.bench", *arguments, env={"EMULATOR_MPS": 1})
+    assert f"# Mode {mode}; rank 0's routes: self, p2p" in job.stdout and "# Validation passed" in job.stdout
+    assert "Device sends by protocol: none" in job.stdout

@@ -328,7 +328,8 @@ struct Lane {
         for (int i = blockDim.x - 1 - threadIdx.x; i < order.links; i += blockDim.x) {
             Window &window = windows[i];
             window.counts.fragments += window.moved;
-            window.arrived[0] = window.arrived[1] = window.claimed = window.moved = 0;
+            if (window.moved) window.arrived[0] = window.arrived[1] = 0;
+            window.claimed = window.moved = 0;
         }
         if (threadIdx.x == 0) block->ceiling = NO_CEILING, block->work = 0;
     }

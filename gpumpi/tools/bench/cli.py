@@ -51,7 +51,10 @@ def _run(arguments: Sequence[str]) -> None:
         options = parse(arguments, ranks)
         if rank == 0:
             report.check_outputs(options)
-    job = Job(options, open_memory(options.memory[2 * rank >= ranks]))
+    memory = open_memory(options.memory[2 * rank >= ranks])
+    if options.mode != "blocking":
+        memory.use_own_stream()
+    job = Job(options, memory)
     context = describe(job, [PROGRAM, *arguments])
     with together():
         _check_library(job)
@@ -72,7 +75,10 @@ def _run(arguments: Sequence[str]) -> None:
             ways[size] = collective_calls() - earlier_calls
     with together():
         if rank == 0:
-            if options.benchmark.is_collective:
+            if job.queue is not None:
+                context["routes"] = [job.queue.route(peer) for peer in range(ranks)]
+                print(f"# Mode {options.mode}; rank 0's routes: {', '.join(dict.fromkeys(context['routes']))}")
+            elif options.benchmark.is_collective:
                 report.print_ways(ways)
                 context["collectives"] = ways
             report.print_closing(messages, fallbacks, options.validate)

@@ -45,7 +45,10 @@ def _reduce_scatter(job: Job, link: Link, size: int) -> Trial:
     counts = [each + (rank < left_over) for rank in range(job.ranks)]
     outgoing, incoming = _vector(job, length), _vector(job, counts[job.rank])
     share = slice(sum(counts[: job.rank]), sum(counts[: job.rank + 1]))
-    loop = _repeating(link.collective("Reduce_scatter", [outgoing], [incoming], counts))
+    if job.options.equal_blocks:
+        loop = _repeating(link.collective("Reduce_scatter_block", [outgoing], [incoming]))
+    else:
+        loop = _repeating(link.collective("Reduce_scatter", [outgoing], [incoming], counts))
     return Trial(loop, [outgoing], [Arrival(incoming, None, 0, outgoing.shape, (share,))])
 
 

@@ -112,7 +112,8 @@ def _packed(job: Job, link: Link, halo: Halo) -> Exchange:
     def copy(pairs: list[tuple[Array, Array]]) -> None:
         for target, source in pairs:
             target[...] = source
-        synchronize()
+        if not link.queued:
+            synchronize()
 
     def loop(iterations: int) -> None:
         for _ in repeat(None, iterations):

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from statistics import fmean
 
@@ -10,9 +10,11 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+import gpumpi
 from gpumpi.tools.bench.errors import BenchError, together
 from gpumpi.tools.bench.links import Link, open_link
 from gpumpi.tools.bench.memory import Array, Memory
+from gpumpi.tools.bench.queued import Nccl, finishing, open_nccl, replayed
 from gpumpi.tools.bench.timing import Loop, time_between_barriers, time_each, time_loop
 
 LARGE_MESSAGE = 8192
@@ -75,9 +77,20 @@ class Job:
         self.world = MPI.COMM_WORLD
         self.rank, self.ranks = self.world.Get_rank(), self.world.Get_size()
         self.links: list[str] = ["gpumpi", *options.baseline]
+        self.queue = None if options.mode == "blocking" else gpumpi.on_stream(self.world)
+        if "nccl" in options.baseline:
+            open_nccl()
+
+    def is_queued(self, series: str) -> bool:
+        """The baselines that go through MPI block in every mode."""
+        return self.queue is not None and series.split()[0] not in {*self.options.baseline} - {"nccl"}
 
     def link(self, name: str) -> Link:
-        return open_link(name, self.memory)
+        if name == "nccl":
+            return Nccl(self.memory, self.is_queued(name))
+        link = Link(self.queue, gpumpi.MPI.Request.Waitall) if self.is_queued(name) else open_link(name, self.memory)
+        link.queued = self.is_queued(name)
+        return link
 
     def buffers(self, count: int, nbytes: int) -> list[Array]:
         return [self.memory.allocate(nbytes, self.options.offset) for _ in range(count)]
@@ -92,11 +105,14 @@ class Job:
         """Collective: seconds for an iteration, by percentile; the mean is under None."""
         with together():
             trial = build()
+        if self.is_queued(series):
+            loop = replayed(trial.loop, self.memory) if self.options.mode == "graph" else trial.loop
+            trial = replace(trial, loop=finishing(loop, self.memory))
         iterations, warmup = self.counts(size)
         self._load(trial, seed=0)
         seconds: dict[float | None, float]
         percentiles, is_collective = self.options.percentiles, self.options.benchmark.is_collective
-        if percentiles or is_collective:
+        if percentiles or (is_collective and not self.is_queued(series)):
             sample = time_between_barriers if is_collective else time_each
             samples = sample(self.world, trial.loop, iterations, warmup)
             seconds = {None: fmean(samples)} | {share: float(np.percentile(samples, share)) for share in percentiles}
@@ -110,6 +126,8 @@ class Job:
                 trial.loop(1)
                 self._check(trial, seed, series, size)
         trial.close()
+        if self.queue is not None:
+            self.queue.synchronize()
         return seconds
 
     def microseconds(self, series: str, size: int, build: Callable[[], Trial], legs: int = 1) -> Iterator[Figure]:

@@ -13,13 +13,15 @@ from gpumpi.tools.bench.memory import Array, Memory
 Message = tuple[Array, int, int]  # buffer, peer, tag
 Call = Callable[[], None]
 
-BASELINES = ("mpi4py", "pageable", "pinned")
+BASELINES = ("mpi4py", "pageable", "pinned", "nccl")
 
 
 class Link:
     """Hands arrays to the communicator as they are. The calls are its own bound methods, which adds no frame."""
 
-    def __init__(self, comm: MPI.Comm, waitall: Callable[[Any], object]) -> None:
+    queued = False  # its calls return once they are on the stream
+
+    def __init__(self, comm: Any, waitall: Callable[[Any], object]) -> None:
         self.comm = comm
         self.send: Callable[[Array, int], None] = comm.Send
         self.recv: Callable[[Array, int], None] = comm.Recv
@@ -94,7 +96,7 @@ class StagedByHand(Link):
 
 
 def open_link(name: str, memory: Memory) -> Link:
-    """A new link for one trial. `name` is "gpumpi" or one of BASELINES."""
+    """A new link for one trial. `name` is "gpumpi", or one of the BASELINES that go through MPI."""
     if name == "gpumpi":
         return Link(gpumpi.MPI.COMM_WORLD, gpumpi.MPI.Request.Waitall)
     if name == "mpi4py" or not memory.on_device:

@@ -34,6 +34,9 @@ class Memory:
     def synchronize(self) -> None:
         """Wait for the work that this rank has queued on its arrays."""
 
+    def use_own_stream(self) -> None:
+        """The default stream cannot be captured."""
+
     def _empty(self, nbytes: int) -> Array:
         return np.empty(nbytes, np.uint8)
 
@@ -55,6 +58,9 @@ class DeviceMemory(Memory):
     def __init__(self, local_rank: int) -> None:
         self.cupy = _use_gpu(local_rank, self.name)
         self._stream = self.cupy.cuda.get_current_stream()
+
+    def use_own_stream(self) -> None:
+        self._stream = self.cupy.cuda.Stream(non_blocking=True).use()
 
     def write(self, array: Array, values: NDArray[Any]) -> None:
         # By way of the device, so that managed pages stay there.

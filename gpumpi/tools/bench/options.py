@@ -18,6 +18,7 @@ from gpumpi.tools.bench.memory import KINDS
 from gpumpi.tools.bench.messages import BIBW, BW, LATENCY, MBW_MR
 from gpumpi.tools.bench.overlap import OVERLAP
 from gpumpi.tools.bench.pieces import PIECES
+from gpumpi.tools.bench.queued import MODES
 
 PROGRAM = "gpumpi-bench"
 BENCHMARKS = (LATENCY, BW, BIBW, MBW_MR, OVERLAP, HALO, PIECES, *COLLECTIVES)
@@ -49,8 +50,11 @@ def parse(arguments: Sequence[str], ranks: int) -> Namespace:
         name = options.benchmark.name
         raise BenchError(f"{name} does not take {' '.join(unknown)} (see {PROGRAM} {name} --help)")
     options.memory = options.memory or ["H", "H"]
-    options.sizes = _sizes(options)
+    # Neither a queue nor NCCL has a Reduce_scatter with counts.
+    options.equal_blocks = options.mode != "blocking" or "nccl" in options.baseline
+    options.sizes = _sizes(options, ranks)
     _check_memory(options)
+    _check_mode(options)
     _check_ranks(options.benchmark, ranks)
     if options.protocol and options.protocol not in settings.protocols:
         raise BenchError(f"--protocol {options.protocol} is not allowed by GPUMPI_PROTOCOLS")
@@ -67,7 +71,7 @@ def uses_device(options: Namespace) -> bool:
 
 
 def _add_options(parser: ArgumentParser, benchmark: Benchmark) -> None:
-    parser.set_defaults(benchmark=benchmark, offset=0, percentiles=[], forms=[], protocol=None)
+    parser.set_defaults(benchmark=benchmark, offset=0, percentiles=[], forms=[], protocol=None, mode="blocking")
     add = parser.add_argument
     kinds = ", ".join(f"{letter} {kind.name}" for letter, kind in KINDS.items())
     add("memory", nargs="*", type=str.upper, metavar="H|D|M|P", help=f"each end's memory: {kinds} (default: H H)")
@@ -92,12 +96,18 @@ def _add_options(parser: ArgumentParser, benchmark: Benchmark) -> None:
         add("--forms", type=list_of(_one_of(forms)), metavar=",".join(forms), help="only these columns")
     if not benchmark.is_collective:
         add("--protocol", type=str.lower, choices=PROTOCOL_NAMES, help="the first to try for messages above 4 KiB")
+    can_be_queued = benchmark in (LATENCY, HALO, *COLLECTIVES)
+    if can_be_queued:
+        add("--mode", type=str.lower, choices=MODES, help="queue the calls on a stream, or replay them as a graph")
+    elif benchmark is OVERLAP:
+        add("--mode", type=str.lower, choices=MODES[:2], help="queue the calls on a stream")
+    baselines = [name for name in BASELINES if name != "nccl" or can_be_queued]
     add(
         "--baseline",
-        type=list_of(_one_of(BASELINES)),
+        type=list_of(_one_of(baselines)),
         default=[],
-        metavar=",".join(BASELINES),
-        help="further columns: plain mpi4py, or staging by hand through pageable or pinned host arrays",
+        metavar=",".join(baselines),
+        help="further columns: plain mpi4py, staging by hand through pageable or pinned host arrays, or NCCL",
     )
     add("--json", type=Path, metavar="FILE", help="write the results, with the hardware and the settings")
     add("--csv", type=Path, metavar="FILE", help="the same as a table")
@@ -109,12 +119,20 @@ def _check_memory(options: Namespace) -> None:
         raise BenchError(f"give one of H, D, M or P for each of the two ends, not {' '.join(options.memory)!r}")
     need_device = {
         "--protocol": options.protocol,
-        "staging by hand": set(options.baseline) - {"mpi4py"},
+        "staging by hand": set(options.baseline) - {"mpi4py", "nccl"},
         "overlap with a kernel": "kernel" in options.forms,
     }
     for feature, wanted in need_device.items():
         if wanted and not uses_device(options):
             raise BenchError(f"{feature} needs D or M on at least one end")
+
+
+def _check_mode(options: Namespace) -> None:
+    feature = "the nccl baseline" if options.mode == "blocking" else f"--mode {options.mode}"
+    if options.equal_blocks and not all(KINDS[letter].on_device for letter in options.memory):
+        raise BenchError(f"{feature} needs D or M on both ends")
+    if options.mode != "blocking" and (options.protocol or options.percentiles):
+        raise BenchError(f"{feature} takes neither --protocol nor --percentiles: GPUMPI_PROTOCOLS chooses its route")
 
 
 def _check_ranks(benchmark: Benchmark, ranks: int) -> None:
@@ -130,12 +148,14 @@ def _check_ranks(benchmark: Benchmark, ranks: int) -> None:
         raise BenchError(f"{benchmark.name} needs {needed}, not {ranks}: mpiexec -n 2 {PROGRAM} {benchmark.name}")
 
 
-def _sizes(options: Namespace) -> list[int]:
+def _sizes(options: Namespace, ranks: int) -> list[int]:
     benchmark, itemsize = options.benchmark, options.benchmark.itemsize
     # A range may start at 1 for every benchmark, so its sizes that split an element are left out and not refused.
     sizes = options.sizes or [n for n in _doubling(options.message_size, benchmark.size_range) if n % itemsize == 0]
     if not sizes or any(n % itemsize for n in (*sizes, options.offset)):
         raise BenchError(f"{benchmark.name}'s sizes and offset must be multiples of its {itemsize}-byte elements")
+    if benchmark.name == "reduce_scatter" and options.equal_blocks:
+        return list(dict.fromkeys(n + -n % (itemsize * ranks) for n in sizes))
     return sizes
 
 

@@ -18,7 +18,7 @@ from tests.mpi.support import CHUNK, Counts, usable
 SEEDS, LONG_SEEDS = 6, 300
 # What the runner uses whatever the seed. A new call or name of gpumpi's joins the programs, and not these lists.
 FIXED_CALLS = {"Start", "Startall", "Free"}
-DRAWN_NAMES = {"Ordered", "Segments", "empty_pinned", "wrap"}
+DRAWN_NAMES = {"Ordered", "Segments", "StreamQueue", "empty_pinned", "on_stream", "wrap"}
 
 
 def pytest_generate_tests(metafunc):
@@ -65,4 +65,7 @@ def test_the_programs_draw_from_every_call_keyword_and_kind_of_array():
 
     dresses = [random_programs.HOST_DRESSES, random_programs.DEVICE_DRESSES, random_programs.GPU_DRESSES]
     assert readers(Library) == {"SegmentsLibrary", *(name for each in dresses for name in each.values())}
-    assert set(gpumpi.__all__) - {"MPI", "DeviceError", "SettingError", "LayoutWarning", "stats"} == DRAWN_NAMES
+    assert (
+        set(gpumpi.__all__) - {"MPI", "DeviceError", "QueueError", "SettingError", "LayoutWarning", "stats"}
+        == DRAWN_NAMES
+    )

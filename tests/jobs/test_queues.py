@@ -1,0 +1,147 @@
+"""Queues on every route, and how jobs with queues end."""
+
+import json
+import re
+
+import pytest
+
+from tests.launching import ROOT
+
+emulated = pytest.mark.emulated
+FILES = ["test_queued_messages.py", "test_queued_collectives.py", "test_queue_faults.py"]
+PROXY = {"GPUMPI_PROTOCOLS": "eager,staged"}
+EXCHANGE = """
+    queue = gpumpi.on_stream(comm)
+    target = support.blank(50_000)
+    queue.Sendrecv(support.device(support.pattern(50_000, comm.rank)), peer, 0, target, peer)
+    queue.synchronize()
+    support.assert_holds(target, support.pattern(50_000, peer))
+"""
+
+
+def test_suite_through_the_proxy(launch, long):
+    env = PROXY | {"EMULATOR_OWN_GPUS": 1}
+    assert " passed" in launch.suite(files=FILES + ["test_queued_programs.py"] * long, env=env).stdout
+
+
+@pytest.mark.parametrize(
+    "env, route",
+    [
+        ({}, "p2p"),
+        ({"GPUMPI_PROTOCOLS": "^p2p"}, "shared"),
+        ({"GPUMPI_PROTOCOLS": "eager"}, "proxy"),
+        pytest.param({"EMULATOR_OWN_GPUS": 1, "EMULATOR_PEER_ACCESS": 0}, "shared", marks=emulated),
+        pytest.param({"EMULATOR_OWN_GPUS": 1, "EMULATOR_LOSSY_PEERS": 1}, "shared", marks=emulated),
+        pytest.param({"EMULATOR_FAIL": "cuStreamWaitValue32+"}, "p2p", marks=emulated),
+    ],
+)
+def test_route(run, env, route):
+    job = run(EXCHANGE + f"    report([queue.route(peer), gpumpi.stats()['queues']['links']['{route}']])", env=env)
+    assert json.loads(job.stdout) == [[route, 2]] * 2
+
+
+@emulated
+@pytest.mark.parametrize("mps", [0, 1])
+def test_only_ranks_that_take_turns_wait_on_their_streams(run, mps):
+    program = EXCHANGE + "    import emulated_driver; report(emulated_driver.calls('cuStreamWaitValue32') > 1)"
+    assert json.loads(run(program, env={"EMULATOR_MPS": mps}).stdout) == [not mps] * 2
+
+
+@pytest.mark.parametrize("env", [{}, PROXY], ids=["on-node", "proxy"])
+def test_without_threads(run, env):
+    first = "import mpi4py; mpi4py.rc.thread_level = 'single'\n"
+    job = run(EXCHANGE, first=first, env=env, check=not env)
+    assert not env or (job.returncode and "MPI.THREAD_MULTIPLE" in job.stderr)
+
+
+@pytest.mark.parametrize("env", [{"EMULATOR_MPS": 1}, PROXY], ids=["on-node", "proxy"])
+def test_peer_that_never_comes(run, env):
+    program = """
+        import signal
+        queue = gpumpi.on_stream(comm)
+        if comm.rank == 0:
+            queue.Send(support.blank(9), 1, 3)
+            queue.Recv(support.blank(9), 1, 7)
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 1.2)
+            try:
+                queue.synchronize()
+            except KeyboardInterrupt:
+                print("interrupted")
+    """
+    job = run(program, env=env | {"GPUMPI_STALL_WARNING": 0.2})
+    assert job.stdout == "interrupted\n"
+    wait = "a queued receive from rank 1 of its queue, with tag 7"
+    assert job.stderr.splitlines() == [
+        f"gpumpi: rank 0 has waited 0.2 s on {wait}",
+        f"gpumpi: rank 0 has abandoned {wait}, which never made the matching call",
+    ]
+
+
+def test_exception_on_one_rank_ends_the_waits_of_its_node(run):
+    program = """
+        queue = gpumpi.on_stream(comm)
+        queue.Recv(support.blank(9), peer)
+        if comm.rank:
+            raise OSError("the disk is full")
+        queue.synchronize()
+    """
+    job = run(program, before=[], check=False, timeout=30)
+    assert job.returncode and "the disk is full" in job.stderr and "a rank of the queue has failed" in job.stderr
+
+
+def test_queued_work_finishes_before_the_job_ends(run):
+    program = """
+        queue, array = gpumpi.on_stream(comm), support.device(support.pattern(3_000_000, comm.rank))
+        time.sleep(comm.rank * 1.5)
+        queue.Bcast(array)
+        if comm.rank:
+            queue.synchronize()
+            support.assert_holds(array, support.pattern(array.size, 0))
+    """
+    assert run(program, env=PROXY).stderr == ""
+
+
+def test_freed_queues_give_their_memory_back(run):
+    program = """
+        def free_memory_after(queues):
+            for _ in range(queues):
+                queue, stream = gpumpi.on_stream(comm), support.side_stream()
+                stream.begin_capture()
+                queue.Barrier(stream=stream)
+                graph = stream.end_capture()
+                graph.launch(stream)
+                queue.Free()
+            from gpumpi._streams.lifetime import queues
+            return len(queues.retired), cupy.cuda.runtime.memGetInfo()[0]
+
+        (_, before), (retired, after) = free_memory_after(4), free_memory_after(12)
+        report(retired <= 4 and (not support.EMULATED or before - after < 8 << 20))
+    """
+    assert json.loads(run(program).stdout) == [True] * 2
+
+
+@emulated
+@pytest.mark.parametrize("env", [{}, PROXY | {"EMULATOR_MPS": 1}], ids=["turns", "proxy"])
+def test_every_call_fails_in_turn(launch, with_support, long, env):
+    if env and not long:
+        pytest.skip("needs --long")
+    program = ROOT / "tests" / "programs" / "queue_sweep.py"
+    job = launch.python("-m", "mpi4py", program, env=with_support | env | {"EMULATOR_LATENESS_US": 0}, timeout=200)
+    outcomes = json.loads(job.stdout)
+    assert outcomes["raised"] > 15 and (env or outcomes["delivered"] > 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("protocols", ["p2p", "shared", "staged"])
+def test_replays(launch, long, protocols):
+    arguments = [ROOT / "tests" / "programs" / "replays.py", "--replays", 1_000_000 if long else 2000]
+    job = launch.python("-m", "mpi4py", *arguments, env={"GPUMPI_PROTOCOLS": protocols}, timeout=3600)
+    assert f"by {protocols.replace('staged', 'proxy')} in" in job.stdout and "none wrong" in job.stdout
+
+
+@pytest.mark.parametrize("mode", ["blocking", "stream", pytest.param("graph", marks=pytest.mark.gpu)])
+def test_conjugate_gradient_example(launch, mode):
+    arguments = [ROOT / "docs" / "examples" / "conjugate_gradient.py", "--mode", mode, "--size", 6, "--steps", 30]
+    job = launch.python("-m", "mpi4py", *arguments, ranks=3)
+    assert float(re.search(r"relative residual (\S+)", job.stdout)[1]) < 1e-6

@@ -1,0 +1,73 @@
+"""Each driver call of a queue's life fails in turn, on rank 1. Each rank raises or gets the right data."""
+
+import collections
+import json
+
+import cupy
+import emulated_driver
+import numpy as np
+import support
+
+import gpumpi
+from gpumpi import MPI
+from gpumpi._streams import lifetime
+
+comm = MPI.COMM_WORLD
+peer = comm.rank ^ 1
+lifetime.QUIET_PAUSES, lifetime.LONGEST_PAUSE = 10, 0.003
+
+
+def use(queue, source, target, total):
+    def step():
+        requests = [queue.Irecv(target[index, ::2], peer, index) for index in range(8)]
+        requests += [queue.Isend(source[index, ::2], peer, index) for index in range(8)]
+        queue.Allreduce(MPI.IN_PLACE, total)
+        MPI.Request.Waitall(requests)
+
+    step()
+    stream.begin_capture()
+    try:
+        step()
+    except BaseException:
+        # The capture may have been left with a branch that was never joined.
+        emulated_driver.status_of("cuStreamEndCapture", stream.ptr, np.zeros(1).ctypes.data)
+        raise
+    stream.end_capture().launch()
+
+
+def attempt():
+    source, target = support.device(support.pattern((8, 100), comm.rank)), support.blank((8, 100))
+    total, queue = support.device(np.ones(3)), None
+    failed = False
+    try:
+        queue = gpumpi.on_stream(comm)
+        use(queue, source, target, total)
+    except (gpumpi.DeviceError, gpumpi.QueueError):
+        failed = True
+    if queue is not None:
+        queue.Free()
+    if comm.allreduce(failed):
+        return "raised"
+    support.assert_holds(target.get()[:, ::2], support.pattern((8, 100), peer)[:, ::2])
+    support.assert_holds(total, np.full(3, 4.0))
+    return "delivered"
+
+
+with cupy.cuda.Stream(non_blocking=True) as stream:
+    assert attempt() == "delivered"
+    outcomes = collections.Counter()
+    for name in [
+        *("cuMemAlloc", "cuMemHostRegister", "cuIpcGetMemHandle", "cuIpcOpenMemHandle", "cuMemsetD8Async"),
+        *("cuStreamCreateWithPriority", "cuStreamGetCaptureInfo", "cuStreamGetId", "cuEventRecord", "cuMemcpyAsync"),
+        *("cuLaunchKernelEx", "cuStreamWaitEvent", "cuStreamWaitValue32", "cuStreamWriteValue32", "cuUserObjectCreate"),
+    ]:
+        for nth in (1, 2, 3, 18):
+            before = emulated_driver.injected()
+            with emulated_driver.failing(name if comm.rank else "none", nth=nth, lasting=False):
+                outcome = attempt()
+            if not comm.allreduce(emulated_driver.injected() - before):
+                break
+            outcomes[outcome] += 1
+    assert attempt() == "delivered"
+if comm.rank:
+    print(json.dumps(outcomes))

@@ -3,6 +3,7 @@
     mpiexec -n 2 python -m mpi4py tests/programs/soak.py [--messages N]
 
 Ranks work in pairs. Each window has new bytes, and all of its target array is compared, gaps included.
+After each window come two collectives, an object, and the replay of a graph.
 Then come as many random programs as there were rounds, which draw from every call, keyword and kind of array.
 """
 
@@ -94,6 +95,40 @@ class Window:
             raise AssertionError(f"window {number}: {wrong.size} wrong bytes, from {wrong[0]} to {wrong[-1]}")
 
 
+class Interludes:
+    """What shares the engine and the GPU with the windows."""
+
+    def __init__(self):
+        self.stream = cupy.cuda.Stream(non_blocking=True)
+        self.queue = gpumpi.on_stream(comm, stream=self.stream)
+        self.ramp = np.arange(40_000, dtype=np.int32)
+        self.mine, self.theirs, self.total = (cupy.asarray(self.ramp) for _ in range(3))
+        cupy.cuda.Device().synchronize()
+        self.stream.begin_capture()
+        self.queue.Sendrecv(self.mine[::2], peer, 0, self.theirs[::2], peer, 0)
+        self.queue.Allreduce(self.mine, self.total)
+        self.graph = self.stream.end_capture()
+
+    def run(self, number):
+        def values(rank):
+            return self.ramp + np.int32(number % 100_003 + rank)
+
+        def check(name, got, expected):
+            assert (got == expected).all(), f"window {number}: wrong {name}"
+
+        total = sum(map(values, range(comm.size)))
+        self.mine.set(values(comm.rank))
+        for length in (16, self.ramp.size):
+            comm.Allreduce(self.mine[:length], self.theirs[:length])
+            check("Allreduce", self.theirs.get()[:length], total[:length])
+        (received,) = comm.sendrecv([self.mine[1:]], peer, source=peer)
+        check("object", received.get(), values(peer)[1:])
+        self.graph.launch(self.stream)
+        self.queue.synchronize()
+        check("replayed message", self.theirs.get()[::2], values(peer)[::2])
+        check("replayed Allreduce", self.total.get(), total)
+
+
 def memory_in_use():
     """The host's and the device's figures leave out what the pools of all ranks account for."""
     gc.collect()
@@ -152,6 +187,7 @@ def main():
     cupy.cuda.Device(comm.rank % cupy.cuda.runtime.getDeviceCount()).use()
     protocols, windows = usable_protocols(), [Window(seed, options.window) for seed in range(LAYOUTS)]
     rounds = max(2, -(-options.messages // (comm.size * len(protocols) * LAYOUTS * options.window)))
+    interludes = Interludes()
     seconds, number = dict.fromkeys(protocols, 0.0), 0
     warm_up = max(1, int(rounds * WARM_UP))
     for turn in range(rounds):
@@ -162,15 +198,18 @@ def main():
             with forcing(protocol):
                 for window in windows:
                     window.exchange(number := number + 1)
+                    interludes.run(number)
             seconds[protocol] += time.monotonic() - start
 
     growth = growth_since(before)
+    interludes.queue.Free()
     stats = gpumpi.stats()
     sent = {name: comm.allreduce(stats["sent"][name]["messages"]) for name in protocols}
     if comm.rank == 0:
         for name in protocols:
             print(f"{name:8}{sent[name]:10} messages in {seconds[name]:.1f} s")
         print(f"{'total':8}{sum(sent.values()):10} messages validated")
+        print(f"{number} rounds of collectives, objects and replays validated")
         print(f"p2p on rank 0: {stats['p2p']}; fallbacks: {stats['fallbacks']}")
         print(f"largest growth on any rank after the warm-up: {growth}", flush=True)
     comm.Barrier()

@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 from Cython.Build import cythonize
+from Cython.Compiler.ExprNodes import AnnotationNode
 from setuptools import Extension, setup
 
 GENERATED = Path("build/declarations")
@@ -19,6 +20,9 @@ DIRECTIVES = {
     "nonecheck": CHECK_NONE,
     "auto_pickle": False,
 }
+# Cython 3.3.0 infers types from annotations despite that directive. It then drops the code for `each.attribute` from a
+# loop over that, and the loop crashes.
+AnnotationNode.analyse_as_type = lambda self, scope: None
 
 # Cython's worker processes import this file again.
 if __name__ == "__main__":

@@ -55,14 +55,16 @@ class Copier:
     unpolled_bytes: int
     unpolled_receives: int
     borrowed: Lane  # runs on the user's stream
+    # Whether the last blocking send and receive found their streams idle, as the next ones then probably will.
+    sent_from_idle: bool
+    received_into_idle: bool
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.fences = gpu, Fences(gpu)
         self.outbound = Lane(gpu, True, [gpu.context.new_stream(), gpu.context.new_stream()], 0)
         self.inbound = Lane(gpu, False, [gpu.context.new_stream(), gpu.context.new_stream()], 2 + GRAPHS)
         self.borrowed = Lane(gpu, True, [], -1)
-        if not __import__("os").environ.get("X_PLAIN"):
-            self.borrowed.replays = self.outbound.replays
+        self.borrowed.replays = self.outbound.replays
         self.standby = Standby(gpu, self.inbound)
 
     def gather(self, task: Copy, buffer: Buffer, offset: int, length: int) -> None:

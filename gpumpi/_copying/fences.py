@@ -36,6 +36,7 @@ class Fences:
     gpu: Gpu
     queues: list[StreamQueue]
     latest: StreamQueue | None  # one of those
+    known_idle: bool  # the caller vouches for the stream that `add_alone` is about to get
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.queues = gpu, []
@@ -65,17 +66,18 @@ class Fences:
             queue.recorded_at = _epoch.serial
         queue.tasks.append(task)
 
-    def add_alone(self, task: Task, stream: int) -> None:
-        """For a blocking call, where asking the stream itself saves recording an event."""
+    def add_alone(self, task: Task, stream: int) -> bool:
+        """For a blocking call, where asking the stream itself saves recording an event. Returns whether it was idle."""
         try:
-            idle = self.gpu.is_idle(stream)
+            idle: bool = self.known_idle or self.gpu.is_idle(stream)
         except DeviceError as error:
             task.notify_stream_ready(error)
-            return
+            return False
         if idle:
             task.notify_stream_ready(None)
         else:
             self.add(task, stream)
+        return idle
 
     def poll(self) -> bool:
         queue: StreamQueue

@@ -88,7 +88,7 @@ class Standby:
 
     def launch_ahead(self) -> None:
         # On a contested GPU it would cost a context switch, and keep the sender's kernels waiting.
-        if self.graph is not None and not self.gpu.contested:
+        if self.graph is not None and not self.running and not self.gpu.contested:
             self._launch()
 
     def _launch(self) -> bool:

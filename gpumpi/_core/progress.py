@@ -6,7 +6,7 @@ from collections.abc import Callable
 import cython
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.cpython.pythread import PyThread_get_thread_ident
-from cython.cimports.gpumpi._base.c_task import address_of, nanoseconds
+from cython.cimports.gpumpi._base.c_task import nanoseconds
 from cython.cimports.gpumpi._core import c_presence
 from cython.cimports.gpumpi._core.c_presence import Presence
 
@@ -15,7 +15,7 @@ from gpumpi._core.job import Job, job
 from gpumpi._core.operation import Operation, Unannounced, unannounced
 from gpumpi._device.gpu import Gpus, gpus
 from gpumpi._library.calls import Mpi, mpi
-from gpumpi._library.poller import Poller, receives, transfers
+from gpumpi._library.poller import Poller, receives
 from gpumpi._memory.mappings import Mappings, mappings
 
 _mpi: Mpi = mpi
@@ -25,14 +25,10 @@ _gpus: Gpus = gpus
 _job: Job = job
 _unannounced: Unannounced = unannounced
 _receives: Poller = receives
-_transfers: Poller = transfers
 
 # After this long a waiting rank lets others have its core: there may be more ranks than cores.
 _SPIN_NANOSECONDS: int = 100_000
 _ROUNDS_BETWEEN_CHECKS: int = 32
-# A library may move a long message only while it is being called, so the progress thread does not nap at once.
-_ATTENDS_NANOSECONDS: int = int(__import__("os").environ.get("X_ATTEND", 1_000_000))
-_ATTENDS_BETWEEN_ROUNDS: int = 30_000
 _ROUNDS_BETWEEN_ANNOUNCEMENTS: int = 4096
 
 # The phases of a round. What other ranks wait for goes first: a rank that is behind finds its peers'
@@ -186,23 +182,20 @@ class Progress:
 
     def stand_in(self) -> bool:
         """For the progress thread: rounds until nothing more happens, or the caller is back."""
-        moved_at: int = 0
+        progressed = False
         self.lock()
         try:
             # The caller may have come and gone while this thread waited for the GIL.
             while c_presence.is_unattended(cython.address(self.presence), self.departures_seen):
                 moved = self.poll()
                 _unannounced.announce()
-                if moved:
-                    moved_at = nanoseconds()
-                elif _transfers.first is None or nanoseconds() - moved_at > _ATTENDS_NANOSECONDS:
+                if not moved:
                     break
-                elif _transfers.attend(address_of(self.presence.inside), _ATTENDS_BETWEEN_ROUNDS):
-                    moved_at = nanoseconds()
+                progressed = True
             self.presence.busy = self.has_work()
         finally:
             self.unlock()
-        return moved_at > 0
+        return progressed
 
     def prepare_thread(self) -> None:
         self.thread = PyThread_get_thread_ident()

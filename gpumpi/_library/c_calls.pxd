@@ -7,7 +7,6 @@ cdef extern from "gpumpi/_library/calls.h":
     int irecv(i64 address, int count, i64 datatype, int peer, int tag, i64 comm, i64 *request)
     int iprobe(int peer, int tag, i64 comm, bint *found, i64 status)
     int mrecv(i64 address, int count, i64 datatype, i64 message, i64 status)
-    int test_patiently(i64 *request, i64 status, i64 stop, i64 duration)
     int improbe(int peer, int tag, i64 comm, bint *found, i64 *message, i64 status)
     int imrecv(i64 address, int count, i64 datatype, i64 message, i64 *request)
     int test(i64 *request, i64 status)

@@ -97,16 +97,6 @@ static inline int imrecv(i64 address, int count, i64 datatype, i64 message, i64 
 static inline int test(i64 *request, i64 status) { WITHOUT_GIL(test_once(request, status)); }
 static inline int cancel(i64 request) { WITHOUT_GIL(mpi.cancel(&request)); }
 
-static inline int test_until(i64 *request, i64 status, const volatile int *stop, i64 deadline) {
-    int code;
-    while ((code = test_once(request, status)) == PENDING && !*stop && nanoseconds() < deadline) {}
-    return code;
-}
-
-static inline int test_patiently(i64 *request, i64 status, i64 stop, i64 duration) {
-    WITHOUT_GIL(test_until(request, status, (int *)stop, nanoseconds() + duration));
-}
-
 /* These three are also called outside the engine's lock, so threads may have started since the last count. */
 
 static inline int request_free(i64 request) {

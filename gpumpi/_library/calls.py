@@ -105,10 +105,6 @@ class Mpi:
         request = cython.address(task.request)
         return c_calls.imrecv(task.mpi_address, task.mpi_count, task.mpi_type, message, request) or c_calls.PENDING
 
-    def test_patiently(self, task: Task, stop: int, duration: int) -> int:
-        """Tests without the GIL for so many nanoseconds, or until the C `int` at the address `stop` is set."""
-        return c_calls.test_patiently(cython.address(task.request), address_of(task.envelope), stop, duration)
-
     def mrecv(self, address: int, nbytes: int, message: int) -> None:
         status = cython.declare(Envelope)
         if code := c_calls.mrecv(address, nbytes, self.byte, message, address_of(status)):

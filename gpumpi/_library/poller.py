@@ -45,14 +45,7 @@ class Poller:
         task.watched = False
 
     def test(self, task: Task) -> bool:
-        return self._conclude(task, _mpi.test(task))
-
-    def attend(self, stop: int, duration: int) -> bool:
-        """Keeps the library working on the oldest request; see `Mpi.test_patiently`. Returns whether it completed."""
-        task: Task | None = self.first
-        return task is not None and self._conclude(task, _mpi.test_patiently(task, stop, duration))
-
-    def _conclude(self, task: Task, code: int) -> bool:
+        code = _mpi.test(task)
         if code < 0:
             return False
         self.remove(task)

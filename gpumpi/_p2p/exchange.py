@@ -9,6 +9,7 @@ from mpi4py import MPI
 from gpumpi._buffers.buffer import Buffer, unreadable
 from gpumpi._buffers.recall import Recall, recall
 from gpumpi._buffers.spec import Specs, specs
+from gpumpi._copying.copier import Copier
 from gpumpi._core.completion import Completion, completion
 from gpumpi._core.job import Job, job
 from gpumpi._core.operation import Operation, Pair
@@ -124,6 +125,8 @@ class Exchange:
 
     def _await(self, operation: Operation) -> None:
         try:
+            if operation.copier is not None and not operation.done:
+                operation.copier.standby.launch_ahead()
             _progress.wait(operation)
         except BaseException:  # Ctrl-C: nobody is left to wait for a receive that has not matched
             operation.cancel()
@@ -192,13 +195,22 @@ class Exchange:
     def _post_both(self, send: Plan, receive: Plan, pair: Pair, blocking: bool) -> None:
         """The receive goes first, since a blocking send may queue its copy on the stream that both wait for."""
         receiving: Operation = receive.post(blocking)
+        copier: Copier | None = receiving.copier
+        if blocking and copier is not None and send.buffer is not None and send.buffer.gpu is copier.gpu:
+            asked: Buffer = cython.cast(Buffer, receive.buffer)
+            copier.fences.known_idle = (
+                not receiving.done and copier.received_into_idle and asked.stream == send.buffer.stream
+            )
         try:
             pair.join(send.post(blocking), receiving)
         except BaseException:
             receiving.cancel()
-            if receiving.copier is not None:
-                receiving.copier.standby.dismiss()
+            if copier is not None:
+                copier.standby.dismiss()
             raise
+        finally:
+            if copier is not None:
+                copier.fences.known_idle = False
 
     def _send_from_copy(self, send: Plan, pair: Pair) -> None:
         """The peer may read the outgoing data long after the incoming has been written."""

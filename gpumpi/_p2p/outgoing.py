@@ -188,14 +188,14 @@ class Outgoing(Send):
         if not blocking:
             self.queue.enter(self)
             self.copier.fences.add(self, self.buffer.stream)
-        elif choice.protocol.whole:  # if the stream is idle, the token itself says where the data is
-            self.copier.fences.add_alone(self, self.buffer.stream)
+        elif choice.protocol.whole and self.copier.sent_from_idle:  # the token itself then says where the data is
+            self.copier.sent_from_idle = self.copier.fences.add_alone(self, self.buffer.stream)
             self.queue.enter(self)
         elif self.unmatched_charge and nbytes <= choice.chunk_size and self._offer_in_stream_order(choice):
             self.queue.enter(self)
         else:
             self.queue.enter(self)
-            self.copier.fences.add_alone(self, self.buffer.stream)
+            self.copier.sent_from_idle = self.copier.fences.add_alone(self, self.buffer.stream)
 
     def _open(self, early: bool) -> None:
         """`early`: it may offer chunks before the receiver has accepted."""

@@ -216,8 +216,7 @@ class Poster:
         if _job.tracer is not None:
             receive.trace = _job.tracer("receive", receive.buffer.nbytes, source, tag)  # type: ignore[operator]
         if copier is not None and blocking:
-            copier.fences.add_alone(receive, buffer.stream)
-            self._stand_by(receive, copier.standby)
+            self._ask_stream(receive, copier)
         elif copier is not None:
             copier.fences.add(receive, buffer.stream)
             copier.unpolled_receives += 1
@@ -225,13 +224,21 @@ class Poster:
                 _progress.poll()
         return receive
 
-    def _stand_by(self, receive: Receive, standby: Standby) -> None:
-        """Only if nothing else is going on: another thread's synchronisation would wait for the kernel."""
+    def _ask_stream(self, receive: Receive, copier: Copier) -> None:
+        """For a blocking receive. Its caller launches the standby kernel before it waits, if that is still to do."""
+        buffer: Buffer = receive.buffer
+        standby: Standby = copier.standby
+        # Only if nothing else is going on: another thread's synchronisation would wait for the kernel.
         alone: bool = _job.outstanding == 1 and _mpi.is_alone()
-        if alone and receive.watched and receive.stream_ready and standby.expect(receive.buffer):
+        expected: bool = alone and (receive.watched or receive.transfer is not None) and standby.expect(buffer)
+        # Data that needs no copy by its sender may be there before the kernel is, so that should not wait for us.
+        if expected and copier.received_into_idle and buffer.contiguous and buffer.nbytes > _ALWAYS_EAGER:
+            standby.launch_ahead()
+        copier.received_into_idle = copier.fences.add_alone(receive, buffer.stream)
+        if expected and not copier.received_into_idle:
+            standby.dismiss()
+        elif expected and receive.watched and not standby.running:
             _receives.test(receive)
-            if (not receive.matched or receive.slot is None) and not receive.done:
-                standby.launch_ahead()
 
     def watch_stream(self, buffer: Buffer) -> Operation:
         """Finishes when the work that is queued on a device buffer's stream has."""

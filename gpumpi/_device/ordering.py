@@ -44,11 +44,13 @@ class Watch:
 
 class Ordering:
     context: int
-    early: bool
+    early: bool  # a kernel may start while the one ahead of it still runs
     capture: Capture  # of the stream that was last looked at
 
     def __init__(self, gpu: Gpu) -> None:
-        self.context, self.early = gpu.handle, bool(__import__("os").environ.get("XPDL"))
+        self.context = gpu.handle
+        # Older drivers cannot capture such a launch.
+        self.early = gpu.hardware.architecture >= 90 and cuda.call("cuDriverGetVersion") >= 12030
         for index, name in enumerate(FUNCTIONS):
             c_driver.bind(index, cuda.function_address(name, 12000))
         for index, name in enumerate(MORE_FUNCTIONS):

@@ -33,6 +33,7 @@ class Algorithms:
     element: int
     operation: int
     in_place: bool
+    own_source: int
 
     def __init__(self, sequencer: Sequencer) -> None:
         self.sequencer, self.rank, self.size, self.fan = sequencer, sequencer.rank, sequencer.size, FAN
@@ -41,19 +42,26 @@ class Algorithms:
     def begin(self, kind: int, root: int, element: int, operation: int, in_place: bool) -> None:
         self.tag = (kind + 8 * (operation + 16 * (element + 32 * root))) % (1 << 31)
         self.element, self.operation, self.in_place, self.batch = element, operation, in_place, []
+        self.own_source = 0
 
     def _add(self, buffer: Buffer | None, nbytes: int, peer: int, sends: bool, roles: int) -> None:
-        link = self.sequencer.link(peer, sends, True)
-        self.batch.append(new_posting(link, buffer, nbytes, self.tag, roles | c_link.AWAITED))
+        posting: Posting = new_posting(self.sequencer.link(peer, sends, True), buffer, nbytes, self.tag, roles)
+        posting.roles |= c_link.AWAITED
+        if peer == self.rank and not sends:
+            posting.source, self.own_source = self.own_source, 0
+        self.batch.append(posting)
 
     def _send(self, buffer: Buffer, peer: int) -> None:
-        self._add(buffer, buffer.nbytes, peer, True, c_link.LEADS if self.in_place else 0)
+        """One to this rank itself comes before its receive, which reads whole aligned words from where they lie."""
+        roles: int = c_link.LEADS if self.in_place else 0
+        if peer == self.rank and buffer.contiguous and (buffer.address | buffer.nbytes) % 16 == 0:
+            roles, self.own_source = roles | c_link.HOLLOW, buffer.address
+        self._add(buffer, buffer.nbytes, peer, True, roles)
 
     def _receive(self, buffer: Buffer, peer: int) -> None:
         self._add(buffer, buffer.nbytes, peer, False, c_link.TRAILS if self.in_place else 0)
 
     def _combine(self, target: Buffer, first: int, end: int, stride: int) -> None:
-        """This rank's own operand comes through a link too, which packs it."""
         peer: int = first
         while peer < end:
             if peer == self.rank:
@@ -146,8 +154,10 @@ class Algorithms:
             return
         blocks: list[Buffer] = self._shares(self._reduce_to_first(source, None), target.nbytes)
         self.in_place = False
+        if self.rank == 0:
+            self._send(blocks[0], 0)
         self._receive(target, 0)
-        for peer in range(self.size if self.rank == 0 else 0):
+        for peer in range(1, self.size if self.rank == 0 else 0):
             self._send(blocks[peer], peer)
             if (peer + 1) % self.fan == 0:
                 self._launch()

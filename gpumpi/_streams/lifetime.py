@@ -77,7 +77,8 @@ class Queue:
         finally:
             node.Free()
         self.sequencer = Sequencer(self.routes, self.ordering, self.side_stream)
-        self.sequencer.takes_turns = self.sequencer.takes_turns and self.has_stream_waits()
+        if self.sequencer.takes_turns:
+            self.sequencer.takes_turns, self.ordering.early = self.has_stream_waits(), False
         self.call = Call(self.sequencer, stream)
         waiting_kernels.statuses.append(self.status)
         queues.live.append(self)

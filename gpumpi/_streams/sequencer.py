@@ -71,6 +71,7 @@ class Sequencer:
     proxy: Proxy | None
     ordering: Ordering
     kernel: int
+    reducing_kernel: int
     lane_memory: int
     takes_turns: bool
     side_stream: int
@@ -91,6 +92,7 @@ class Sequencer:
         self.routes, self.rank, self.size, self.gpu = routes, routes.rank, routes.size, routes.gpu
         self.status, self.proxy, self.lane_memory = routes.status, routes.proxy, routes.lane_memory
         self.ordering, self.side_stream, self.kernel = ordering, side_stream, self.gpu.kernels["advance_links"]
+        self.reducing_kernel = self.gpu.kernels["reduce_links"]
         self.takes_turns = routes.rank in routes.waiters
         self.table, self.table_memory, self.uploaded = Table(routes.geometry), Scratch(self.gpu), b""
         self.links, self.pending, self.graphs, self.used = {}, [], [], deque()
@@ -239,7 +241,7 @@ class Sequencer:
 
     def _launch_once(self, postings: list[Posting], element: int, operation: int, waits: bool, suspends: bool) -> None:
         table: Table = self.table
-        table.fill(postings)
+        table.fill(postings, waits and not suspends and not self.suspended)
         order = cython.cast(cython.pointer(LinkOrder), table.order)
         order.status, order.lane_memory = self.status.address, self.lane_memory
         order.element, order.operation = element, operation
@@ -247,8 +249,8 @@ class Sequencer:
         order.waits, order.resumes, order.suspends = waits, self.suspended, number
         if table.nbytes > 8 * c_link.INLINE_WORDS:
             order.table = self._place_for_graph() if self.tail.capture else self._place_in_stream_order()
-        lanes: int = table.geometry.lanes
-        self.ordering.launch(self.kernel, lanes, c_link.LINK_THREADS, table.shared_bytes, table.order, self.stream)
+        kernel: int = self.reducing_kernel if order.operands else self.kernel
+        self.ordering.launch(kernel, table.geometry.lanes, table.threads, table.shared_bytes, table.order, self.stream)
         self.suspended = number
         _counters.queue_launches += 1
         if self.proxy is not None:

@@ -14,13 +14,17 @@ from gpumpi._device.gpu import PieceList
 
 SLOTS, GRAIN, MOST_LANES = c_link.SLOTS, c_link.GRAIN, c_link.MOST_LANES
 STATUS_BYTES = cython.sizeof(QueueStatus)
-_MOST_POLLED: int = 768  # headers, which with the most transfers and links just fills shared memory
+_MOST_POLLED: int = 512  # headers
+_WARP: int = 32
+# Of a fragment, what a warp moves with one batch of loads if that is strided, and what is worth a warp at all.
+_SMALLEST_UNIT: int = 2 * c_link.GRAIN
 
 
 class Geometry:
     """What all links of a queue have in common."""
 
     lanes: int
+    lane_bits: int
     slot_size: int
     header_bytes: int
     ring_bytes: int
@@ -29,18 +33,15 @@ class Geometry:
     lane_memory_bytes: int
 
     def __init__(self, lanes: int, slot_size: int) -> None:
-        self.lanes, self.slot_size = lanes, slot_size
+        self.lanes, self.lane_bits, self.slot_size = lanes, c_task.bit_length(lanes) - 1, slot_size
         self.header_bytes = lanes * c_link.SLOTS * cython.sizeof(Header)
         self.ring_bytes = self.header_bytes + lanes * c_link.SLOTS * (slot_size + c_link.SLOT_PREFIX)
         self.link_bytes = self.ring_bytes + c_link.MOST_LANES * c_link.ACK_PITCH
         self.counts_bytes, self.lane_memory_bytes = lanes * cython.sizeof(Counts), lanes * cython.sizeof(LaneMemory)
 
     def fragments(self, nbytes: int) -> int:
-        """In the first lane, which has most."""
-        if nbytes <= self.slot_size:
-            return 1
-        stripe: int = ((nbytes - 1) // (c_link.GRAIN * self.lanes) + 1) * c_link.GRAIN
-        return (stripe - 1) // self.slot_size + 1
+        """In each lane."""
+        return c_link.fragments_in(c_link.stripe_of(nbytes, self.lane_bits), self.slot_size)
 
 
 class Link:
@@ -64,6 +65,8 @@ class Posting:
     buffer: Buffer | None  # None for an operand, which is only combined
     array: object
     nbytes: int
+    source: int  # the address of its hollow send's bytes, or 0
+    position: int
     tag: int
     roles: int
     place: int  # in the last table that had it, or -1
@@ -87,10 +90,14 @@ class Table:
     parts: PieceList
     serial: int
     link_count: int
+    threads: int
+    xunit: int
+    xthreads: int
     has_runs: bool  # a part refers to a table of runs
 
     def __init__(self, geometry: Geometry) -> None:
         self.geometry, self.parts = geometry, PieceList()
+        self.xunit, self.xthreads = 3072, 512
 
     def __dealloc__(self) -> None:
         c_task.free_words(cython.address(self.memory))
@@ -116,8 +123,8 @@ class Table:
                 self.link_count += 1
             link.end.count += 1
             link.end.mixes_tags |= link.takes_every_tag != (posting.tag == c_link.EVERY_TAG)
-            if link.end.sends:
-                link.end.fragments = min(link.end.fragments + self.geometry.fragments(posting.nbytes), 1 << 30)
+            posting.position = link.end.fragments
+            link.end.fragments = min(link.end.fragments + self.geometry.fragments(posting.nbytes), 1 << 30)
 
     def _write_transfer(self, posting: Posting, address: int) -> None:
         transfer = cython.cast(cython.pointer(Transfer), address)
@@ -125,6 +132,8 @@ class Table:
         memset(transfer, 0, cython.sizeof(Transfer))
         transfer.length, transfer.tag, transfer.roles = posting.nbytes, posting.tag, posting.roles
         transfer.link, transfer.resumes = posting.link.index, posting.place
+        transfer.stripe = c_link.stripe_of(posting.nbytes, self.geometry.lane_bits)
+        transfer.source, transfer.position = posting.source, posting.position
         if buffer is not None and buffer.contiguous:
             transfer.address = buffer.address
         elif buffer is not None:
@@ -133,7 +142,7 @@ class Table:
             transfer.parts = self.parts.pieces.count - transfer.first_part
             self.has_runs |= buffer.runs is not None or buffer.parts is not None
 
-    def fill(self, postings: list[Posting]) -> None:
+    def fill(self, postings: list[Posting], expects: bool) -> None:
         """The links come in the order of their first postings. The caller completes the argument."""
         link: Link
         posting: Posting
@@ -163,6 +172,8 @@ class Table:
                 order.result_is_direct = posting.buffer.contiguous and posting.buffer.address % 16 == 0
         self._append_parts()
         self._share_out(len(postings))
+        self._lay_course(expects)
+        self._size_block()
 
     def _append_parts(self) -> None:
         nbytes: int = self.parts.pieces.count * cython.sizeof(Piece)
@@ -171,10 +182,58 @@ class Table:
         self.nbytes += nbytes
 
     def _share_out(self, transfers: int) -> None:
+        """A link's window is as wide as its fragments need, and as shared memory allows."""
+        index: int
         order = cython.cast(cython.pointer(LinkOrder), self.order)
-        order.links, order.transfers, order.slot_size = self.link_count, transfers, self.geometry.slot_size
-        order.lane_bits = c_task.bit_length(self.geometry.lanes) - 1
-        order.window_bits = c_task.bit_length(min(_MOST_POLLED // self.link_count, c_link.SLOTS)) - 1
+        order.links, order.transfers = self.link_count, transfers
+        order.lane_bits, order.slot_size = self.geometry.lane_bits, self.geometry.slot_size
+        for index in range(self.link_count):
+            link = cython.cast(cython.pointer(LinkEnd), self.words) + index
+            order.steps = max(order.steps, link.fragments)
+            order.sends, order.receives = order.sends or link.sends, order.receives or not link.sends
+        width: int = min(2 * order.steps - 1, _MOST_POLLED // self.link_count, c_link.SLOTS)
+        order.window_bits = c_task.bit_length(width) - 1
+        while c_link.workspace_bytes(self.link_count, transfers, order.window_bits) > c_link.SHARED_BYTES:
+            order.window_bits -= 1
         self.shared_bytes = c_link.workspace_bytes(self.link_count, transfers, order.window_bits)
         if self.shared_bytes + self.nbytes <= c_link.SHARED_BYTES:
             order.shared_words, self.shared_bytes = self.nbytes // 8, self.shared_bytes + self.nbytes
+
+    def _lay_course(self, expects: bool) -> None:
+        """A long message goes by halves of the ring, so that both ends are always at work."""
+        index: int
+        order = cython.cast(cython.pointer(LinkOrder), self.order)
+        order.width = min(order.steps, 1 << order.window_bits)
+        if order.steps > order.width:
+            order.width = min(order.width, c_link.SLOTS // 2)
+        order.steps = (order.steps - 1) // order.width + 1
+        for index in range(self.link_count):
+            # Only matching looks whether a peer has to be woken.
+            expects &= not cython.cast(cython.pointer(LinkEnd), self.words)[index].wake
+        if not expects:
+            order.steps = 0
+
+    def _size_block(self) -> None:
+        """A warp for each unit of a round. A small block starts sooner, and its barriers are quicker."""
+        index: int
+        nbytes: int = 0
+        count: int = 0
+        order = cython.cast(cython.pointer(LinkOrder), self.order)
+        for index in range(order.transfers):
+            transfer = (
+                cython.cast(cython.pointer(Transfer), self.words + self.link_count * cython.sizeof(LinkEnd)) + index
+            )
+            stripe: int = min(transfer.stripe, transfer.length)
+            order.longest = max(order.longest, min(stripe, order.slot_size))
+            nbytes, count = nbytes + stripe, count + 1
+        if order.sends and order.receives and order.steps == 1:
+            nbytes, count = nbytes // 2, count // 2
+        warps: int = max(count, nbytes // _SMALLEST_UNIT, (self.link_count << order.window_bits) * 2 // _WARP, 2)
+        self.threads = min(_WARP << c_task.bit_length(warps - 1), self.xthreads)
+        order.unit = _SMALLEST_UNIT
+        while (
+            not self.parts.pieces.scattered
+            and order.unit < self.xunit
+            and 2 * order.unit * (self.threads // _WARP) <= nbytes
+        ):
+            order.unit *= 2

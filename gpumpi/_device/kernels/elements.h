@@ -118,7 +118,7 @@ template <typename Stored> struct alignas(16 % sizeof(Stored) ? alignof(Stored) 
 };
 
 // Calls `work.on<Element>()` for the kind of element that has this number.
-template <typename Work> __device__ void with_element(int element, const Work &work) {
+template <typename Task> __device__ __forceinline__ void with_element(int element, const Task &work) {
     switch (element) {
     case OF_I1: return work.template on<Integer<signed char>>();
     case OF_I2: return work.template on<Integer<short>>();

@@ -1,78 +1,142 @@
-/* How a group of threads moves or combines one fragment of a link. It is C++. */
+/* How a warp moves or combines a range of one fragment of a link. It is C++.
+ *
+ * Everything here is inlined at one place each: a call would save and restore dozens of registers. Values that are
+ * loaded under a condition start as zeros, or the compiler would keep their registers throughout the kernel. */
 #pragma once
 #include "elements.h"
 #include "link.h"
 #include "moving.h"
 
-enum { LOADS_IN_FLIGHT = 4 };
+enum { WIDE_LOADS = 6, STRIDED_LOADS = 3 }; /* that a thread has in flight */
 
-template <typename Word>
-GPUMPI_INLINE void move_strided(const Piece *piece, i64 start, char *flat, int length, bool gather, int thread, int threads) {
-    const int step = threads * sizeof(Word);
-    for (int first = thread * sizeof(Word); first < length; first += LOADS_IN_FLIGHT * step) {
-        Word values[LOADS_IN_FLIGHT], *places[LOADS_IN_FLIGHT];
+/* The array's side is a streaming access, which leaves the cache first, so that the rings stay there. */
+GPUMPI_INLINE void move_stretch(i64 address, char *flat, int length, bool gather, int thread, int threads) {
+    char *array = REACH(char, address, length);
+    if ((address | (i64)flat | length) % 16) return move_contiguous(gather ? flat : array, gather ? array : flat, length, thread, threads);
+    ulonglong2 *outer = (ulonglong2 *)array + thread, *inner = (ulonglong2 *)flat + thread;
+#pragma unroll 1
+    for (int left = length / 16 - thread; left > 0; left -= WIDE_LOADS * threads) {
+        ulonglong2 values[WIDE_LOADS] = {};
 #pragma unroll
-        for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
-            i64 stretch;
-            if (first + i * step >= length) break;
-            Word *scattered = REACH(Word, locate(piece, start + first + i * step, &stretch), sizeof(Word));
-            Word *packed = (Word *)(flat + first + i * step);
+        for (int i = 0; i < WIDE_LOADS; i++)
+            if (i * threads < left) values[i] = __ldcs((gather ? outer : inner) + i * threads);
+#pragma unroll
+        for (int i = 0; i < WIDE_LOADS; i++) {
+            if (i * threads < left && gather) inner[i * threads] = values[i];
+            if (i * threads < left && !gather) __stcs(outer + i * threads, values[i]);
+        }
+        outer += WIDE_LOADS * threads, inner += WIDE_LOADS * threads;
+    }
+}
+
+/* A view of one or two axes, whose arithmetic fits 32 bits. That is most of a halo. */
+template <typename Word>
+GPUMPI_INLINE void move_regular(const Piece *piece, unsigned start, char *flat, int length, bool gather, int thread, int threads) {
+    const unsigned block = piece->block, shape = piece->shape[0];
+    const i64 base = piece->base, near = piece->strides[0], far = piece->strides[1];
+    const int step = threads * sizeof(Word);
+#pragma unroll 1
+    for (int first = thread * sizeof(Word); first < length; first += STRIDED_LOADS * step) {
+        Word values[STRIDED_LOADS] = {}, *places[STRIDED_LOADS] = {};
+#pragma unroll
+        for (int i = 0; i < STRIDED_LOADS; i++) {
+            unsigned at = start + first + i * step, element = at / block, outer = element / shape;
+            i64 address = base + (at - element * block) + (element - outer * shape) * near + outer * far;
+            if (first + i * step >= length) continue;
+            Word *scattered = REACH(Word, address, sizeof(Word)), *packed = (Word *)(flat + first + i * step);
             values[i] = *(gather ? scattered : packed), places[i] = gather ? packed : scattered;
         }
 #pragma unroll
-        for (int i = 0; i < LOADS_IN_FLIGHT; i++)
+        for (int i = 0; i < STRIDED_LOADS; i++)
             if (first + i * step < length) *places[i] = values[i];
     }
 }
 
-GPUMPI_INLINE void move_stretch(i64 address, char *flat, int length, bool gather, int thread, int threads) {
-    char *array = REACH(char, address, length);
-    move_contiguous(gather ? flat : array, gather ? array : flat, length, thread, threads);
+GPUMPI_INLINE void move_word(char *to, const char *from, int word) {
+    if (word == 16) *(Wide *)to = *(const Wide *)from;
+    else if (word == 8) *(u64 *)to = *(const u64 *)from;
+    else if (word == 4) *(unsigned *)to = *(const unsigned *)from;
+    else if (word == 2) *(short *)to = *(const short *)from;
+    else *to = *from;
 }
 
-/* A range of a message that has parts. */
-__device__ __noinline__ void move_parts(const Piece *parts, int count, i64 offset, char *flat, int length, bool gather, int thread, int threads) {
-    for (const Piece *part = part_at(parts, count, offset); length; part++) {
-        i64 skip = offset - part->flat, start = part->start + skip;
-        int taken = part->length - skip < length ? part->length - skip : length, bits = part->word | taken;
-        if (!part->axes && !part->runs) move_stretch(part->base + start, flat, taken, gather, thread, threads);
-        else if (bits % 16 == 0) move_strided<Wide>(part, start, flat, taken, gather, thread, threads);
-        else if (bits % 8 == 0) move_strided<u64>(part, start, flat, taken, gather, thread, threads);
-        else if (bits % 4 == 0) move_strided<unsigned>(part, start, flat, taken, gather, thread, threads);
-        else if (bits % 2 == 0) move_strided<unsigned short>(part, start, flat, taken, gather, thread, threads);
-        else move_strided<char>(part, start, flat, taken, gather, thread, threads);
-        offset += taken, flat += taken, length -= taken;
+GPUMPI_INLINE void move_strided(const Piece *piece, i64 start, char *flat, int length, bool gather, int thread, int threads) {
+    int bits = piece->word | length, word = bits & -bits;
+    bool regular = !piece->runs && piece->axes <= 2 && (start + length | piece->block | piece->shape[0]) < 1LL << 31;
+    if (regular && word >= 8) move_regular<u64>(piece, start, flat, length, gather, thread, threads);
+    else if (regular && word == 4) move_regular<unsigned>(piece, start, flat, length, gather, thread, threads);
+    else
+#pragma unroll 1
+        for (int at = thread * word; at < length; at += threads * word) {
+            i64 stretch;
+            char *scattered = REACH(char, locate(piece, start + at, &stretch), word);
+            move_word(gather ? flat + at : scattered, gather ? scattered : flat + at, word);
+        }
+}
+
+/* `place` is an address, or else an offset in the message that the parts make up. */
+GPUMPI_INLINE void move_range(const Piece *parts, int count, i64 place, char *flat, int length, bool gather, int thread, int threads) {
+    const Piece *part = count ? part_at(parts, count, place) : nullptr;
+#pragma unroll 1
+    for (int taken = length; length; place += taken, flat += taken, length -= taken) {
+        i64 address = place;
+        if (count) {
+            const Piece *piece = part++;
+            i64 skip = place - piece->flat;
+            taken = piece->length - skip < length ? piece->length - skip : length, address = piece->base + piece->start + skip;
+            if (piece->axes || piece->runs) {
+                move_strided(piece, piece->start + skip, flat, taken, gather, thread, threads);
+                continue;
+            }
+        }
+        move_stretch(address, flat, taken, gather, thread, threads);
     }
 }
 
-/* One fragment of every operand, combined in rank order. The operands' links follow each other. */
-struct FragmentReduction {
-    const LinkEnd *links;
+/* A bundle that has not been taken apart yet, which would take a register for each of its elements. */
+template <int BYTES> struct Packed {
+    short halves[BYTES / 2];
+};
+template <> struct alignas(16) Packed<16> {
+    unsigned words[4];
+};
+
+/* The same range of every operand, combined in rank order. The operands' windows follow each other. */
+struct RangeReduction {
     const Window *windows;
-    int operands, operation, lanes, slot_size, lane, index;
+    int operands, operation, pitch, entry, skip;
+    int own;    /* the row of this rank's operand */
+    i64 source; /* where its range lies, if that is not in its slot */
     char *result;
     int length, thread, threads;
 
-    template <typename Word> __device__ __forceinline__ Word load(int row, int at) const {
-        if (row >= operands) return Word();
-        i64 slot = slot_at(links[row].ring, lanes, slot_size, lane, windows[row].counts.fragments + index);
-        return *REACH(Word, slot + at, sizeof(Word));
+    __device__ __forceinline__ const char *row(int index) const {
+        const Window &window = windows[index];
+        i64 slot = window.slots + ((unsigned)window.counts.fragments + entry) % SLOTS * pitch + skip;
+        return REACH(char, index == own && source ? source : slot, length);
+    }
+
+    template <typename Word> __device__ __forceinline__ Packed<sizeof(Word)> load(int index, int at) const {
+        return index < operands ? *(const Packed<sizeof(Word)> *)(row(index) + at) : Packed<sizeof(Word)>{};
     }
 
     template <typename Element> __device__ __forceinline__ void on() const {
         typedef typename Element::Stored Stored;
         typedef Bundle<Stored> Word;
         Element element;
+#pragma unroll 1
         for (int at = thread * sizeof(Word); at < length; at += threads * sizeof(Word)) {
             typename Element::Value totals[Word::COUNT];
             /* Three rows are always on their way, though the loop is not unrolled, which NVRTC would take long over. */
-            Word word = load<Word>(0, at), second = load<Word>(1, at), third = load<Word>(2, at), fourth = load<Word>(3, at);
+            auto first = load<Word>(0, at), second = load<Word>(1, at), third = load<Word>(2, at), fourth = load<Word>(3, at);
+            Word word = with_bits_of<Word>(first);
             for (int item = 0; item < Word::COUNT; item++) totals[item] = element.load(word.items[item]);
 #pragma unroll 1
-            for (int row = 1; row < operands; row++) {
+            for (int index = 1; index < operands; index++) {
+                word = with_bits_of<Word>(second);
+                second = third, third = fourth, fourth = load<Word>(index + 3, at);
                 for (int item = 0; item < Word::COUNT; item++)
-                    totals[item] = element.combine(operation, totals[item], element.load(second.items[item]));
-                second = third, third = fourth, fourth = load<Word>(row + 3, at);
+                    totals[item] = element.combine(operation, totals[item], element.load(word.items[item]));
             }
             for (int item = 0; item < Word::COUNT; item++) word.items[item] = element.store(totals[item]);
             if (at + (int)sizeof(Word) <= length) *(Word *)(result + at) = word;
@@ -82,5 +146,3 @@ struct FragmentReduction {
         }
     }
 };
-
-__device__ __noinline__ void reduce_fragment(int element, const FragmentReduction reduction) { with_element(element, reduction); }

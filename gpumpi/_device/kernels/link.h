@@ -1,8 +1,8 @@
 /* What the link kernel, the host and the proxy know of links. Valid as C and as CUDA, and part of the wire format.
  *
  * A link carries messages one way between two ranks. It has a lane for each block of the kernel, and a lane is a ring
- * of slots. Every message puts a stripe of its bytes through every lane, as one fragment at least, so no block ever
- * has to hear from another block of its own rank. */
+ * of slots. Every message puts a stripe of its bytes through every lane, as the same number of fragments in each, so
+ * no block ever has to hear from another block of its own rank. */
 #ifndef GPUMPI_LINK_H
 #define GPUMPI_LINK_H
 
@@ -41,7 +41,7 @@ typedef struct {
     i64 counts; /* this end's `Counts` for each lane */
     i64 wake;   /* the word on which the peer's stream may be waiting, or 0 */
     int peer;
-    int fragments; /* that this launch sends through a lane, at most */
+    int fragments; /* that this launch moves through each lane, if every message fills its buffer */
     short first, count; /* its transfers, in the order of their calls */
     char sends, collective;
     char mixes_tags; /* some of its receives take every tag, and some do not */
@@ -51,6 +51,9 @@ typedef struct {
     u64 fragments; /* sent or received so far. The kernel advances it, so a replay needs no new argument. */
     u64 acknowledged; /* as last seen */
 } Counts;
+
+GPUMPI_INLINE i64 stripe_of(i64 size, int lane_bits) { return (((size + GRAIN - 1) / (u64)GRAIN + (1 << lane_bits) - 1) >> lane_bits) * GRAIN; }
+GPUMPI_INLINE unsigned fragments_in(i64 stripe, int slot_size) { return stripe <= slot_size ? 1 : (stripe + slot_size - 1) / (u64)slot_size; }
 
 GPUMPI_INLINE i64 header_at(i64 ring, int lane, u64 fragment) { return ring + (lane * SLOTS + fragment % SLOTS) * sizeof(Header); }
 
@@ -64,16 +67,19 @@ enum {
     RESULT = 4,  /* the operand whose memory gets the result */
     LEADS = 8,   /* a send from memory that the transfers which `TRAIL` overwrite */
     TRAILS = 16,
+    HOLLOW = 32, /* a send to this rank itself, whose receive reads its memory */
 };
 
 typedef struct {
-    i64 address; /* if it has no parts */
-    i64 length;
+    i64 address; /* 0 if it has parts */
+    i64 length, stripe;
+    i64 source;   /* the memory of its hollow send, or 0 */
+    int position; /* of its first fragment among the link's `fragments` */
     int tag;
     int first_part, parts;
     short link;
     short resumes; /* its place in the launch before, or -1 */
-    i64 roles;
+    int roles;
 } Transfer;
 
 /* How far a lane has got with a transfer. */
@@ -120,11 +126,14 @@ typedef struct {
     i64 status, lane_memory;
     int shared_words; /* of the table: all, if there is room for them in shared memory, or else none */
     int slot_size;
+    int longest, unit; /* of the fragments, and the bytes of one that a warp takes at a time */
+    int steps, width;  /* of the expected course, and the fragments that a link moves in each. No steps: expect nothing. */
     unsigned resumes, suspends; /* the lanes' states before and after it */
     short links, transfers;
     short first_operand, operands;
     char lane_bits, window_bits; /* logarithms: of the lanes, and of the fragments that a link moves in a round */
     char element, operation;
+    char sends, receives;
     char result_is_direct; /* its memory is contiguous and aligned, so the result need not pass through its slot */
     char waits;            /* or else it returns as soon as it can do no more */
     i64 words[INLINE_WORDS];
@@ -133,15 +142,25 @@ typedef struct {
 /* What a block keeps in shared memory for each link end. */
 typedef struct {
     Counts counts;
+    i64 slots;                    /* the first of the lane */
     unsigned arrived[2], claimed; /* a bit for each fragment of the window */
     unsigned moved, unfinished, unused;
 } Window;
+
+/* And for each fragment that it moves in a round. */
+typedef struct {
+    i64 slot, place; /* the latter is the transfer's address plus the offset in the message */
+    Header header;   /* of a send */
+    int length;
+    short transfer;
+    unsigned char entry, kind;
+} Work;
 
 enum { BLOCK_WORDS = 4, SHARED_BYTES = 48 << 10 };
 
 /* The shared memory that a block needs, but for the table. */
 GPUMPI_INLINE int workspace_bytes(int links, int transfers, int window_bits) {
-    return 8 * BLOCK_WORDS + links * sizeof(Window) + transfers * sizeof(Advance) + (links << window_bits) * (sizeof(Header) + 2);
+    return 8 * BLOCK_WORDS + links * sizeof(Window) + transfers * sizeof(Advance) + (links << window_bits) * (sizeof(Header) + sizeof(Work));
 }
 
 #endif

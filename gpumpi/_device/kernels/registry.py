@@ -9,7 +9,7 @@ SOURCES = {"copy.cu": ("move_few", "move_many", "stand_by"), "reduce.cu": ("redu
 
 
 # Compiling these takes seconds, which only a program that makes a queue has to pay.
-QUEUE_SOURCES = {"link.cu": ("advance_links",)}
+QUEUE_SOURCES = {"link.cu": ("advance_links", "reduce_links")}
 
 
 def load_kernels(context: cuda.Context, architecture: int, sources: Mapping[str, Sequence[str]]) -> dict[str, int]:

@@ -35,6 +35,8 @@ static int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 // For the link kernel, whose addresses are checked as it goes. links.h has the rest.
 static long long *shared_memory;
 static void let_others_run();
+static void __syncwarp() {}
+enum { WARP = 1 };
 static long long reach_from_block(long long address, long long length);
 #define REACH(Type, address, bytes) ((Type *)reach_from_block(address, bytes))
 
@@ -150,7 +152,7 @@ static void cuModuleLoadData(Module **module, const void *image) {
     require(image, INVALID_VALUE);
     drain(current());
     modules.insert(*module = new Module);
-    for (const char *name : {"move_few", "move_many", "stand_by", "reduce_rows", "advance_links"})
+    for (const char *name : {"move_few", "move_many", "stand_by", "reduce_rows", "advance_links", "reduce_links"})
         (*module)->kernels.push_back({current(), name});
     for (Function &kernel : (*module)->kernels) functions.insert(&kernel);
 }
@@ -192,7 +194,7 @@ static void launch_reduction(const void *argument, Stream *stream, Index grid) {
     }});
 }
 
-static void launch_links(const void *argument, Stream *stream, unsigned blocks, unsigned shared_bytes);
+static void launch_links(void (*kernel)(LinkOrder), const void *argument, Stream *stream, unsigned blocks, unsigned shared_bytes);
 
 static void check_shape(const unsigned (&grid)[3], const unsigned (&block)[3]) {
     require(grid[0] >= 1 && grid[0] <= INT32_MAX && grid[1] >= 1 && grid[1] <= 65535 && grid[2] == 1, INVALID_VALUE);
@@ -210,7 +212,8 @@ static void cuLaunchKernel(Function *function, unsigned grid_x, unsigned grid_y,
     for (; extra && extra[0]; extra += 2)
         if (Address(extra[0]) == BUFFER_POINTER) argument = extra[1];
     require(argument && function->name != "stand_by", INVALID_VALUE);
-    if (function->name == "advance_links") return launch_links(argument, stream, grid_x, shared_bytes);
+    if (function->name == "advance_links" || function->name == "reduce_links")
+        return launch_links(function->name == "reduce_links" ? reduce_links : advance_links, argument, stream, grid_x, shared_bytes);
     if (function->name == "reduce_rows") launch_reduction(argument, stream, {grid_x, grid_y});
     else if (function->name == "move_many") launch_grid(move_many, argument, stream, {grid_x, grid_y});
     else launch_grid(move_few, argument, stream, {grid_x, grid_y});

@@ -16,16 +16,18 @@ struct LinkBlock {
 static LinkBlock *running_block;
 
 struct LinkLaunch {
+    void (*kernel)(LinkOrder);
     LinkOrder order;
     Context *context;
     std::deque<LinkBlock> blocks;
 
     static void run_block() {
-        advance_links(running_block->launch->order);
+        running_block->launch->kernel(running_block->launch->order);
         running_block->finished = true;
     }
 
-    LinkLaunch(const LinkOrder &order, Context *context, unsigned count, unsigned shared_bytes) : order(order), context(context) {
+    LinkLaunch(void (*kernel)(LinkOrder), const LinkOrder &order, Context *context, unsigned count, unsigned shared_bytes)
+        : kernel(kernel), order(order), context(context) {
         unsigned needed = 8 * order.shared_words + workspace_bytes(order.links, order.transfers, order.window_bits);
         if (needed > shared_bytes || count != 1u << order.lane_bits) crash("a link kernel's grid does not fit its order", count, shared_bytes);
         while (count--) {
@@ -62,13 +64,13 @@ static void let_others_run() {
 // The other kernels' addresses have been translated beforehand.
 static i64 reach_from_block(i64 address, i64 length) { return running_block ? reach(running_block->launch->context, address, length) : address; }
 
-static void launch_links(const void *argument, Stream *stream, unsigned blocks, unsigned shared_bytes) {
+static void launch_links(void (*kernel)(LinkOrder), const void *argument, Stream *stream, unsigned blocks, unsigned shared_bytes) {
     LinkOrder order;
     memcpy(&order, argument, sizeof order);
     require(shared_bytes <= SHARED_BYTES, INVALID_VALUE);
     // A graph copies the operation for each replay, before it has begun.
     enqueue(stream, {nullptr, [=, context = stream->context, launch = std::shared_ptr<LinkLaunch>()]() mutable {
-                if (!launch) launch = std::make_shared<LinkLaunch>(order, context, blocks, shared_bytes);
+                if (!launch) launch = std::make_shared<LinkLaunch>(kernel, order, context, blocks, shared_bytes);
                 return launch->advance();
             }});
 }

@@ -1,0 +1,53 @@
+/* Plans a round by what the host expects: each message comes in its turn, and fills its buffer. It is C++.
+ *
+ * Step s sends the s-th window of every link, and receives the window before. A fragment's plan is made while its
+ * thread waits, so little is left to do once it is there. Anything unexpected, a long wait included, ends this course. */
+#pragma once
+#include "lane.h"
+
+enum { PATIENT_POLLS = 256 };
+
+struct Expectation : Lane {
+    METHOD int transfer_at(const LinkEnd &link, int position) const {
+        if (link.fragments == link.count) return link.first + position;
+        int first = link.first;
+        for (int count = link.count, half; count > 1; count -= half)
+            if (transfers()[first + (half = count / 2)].position <= position) first += half;
+        return first;
+    }
+
+    METHOD bool await_room(const LinkEnd &link, Window &window, int count) const {
+        for (int polls = 0; room(window) < count; polls++, let_others_run()) {
+            if (polls == PATIENT_POLLS) return false;
+            window.counts.acknowledged = load_acquire(ack_of(link));
+        }
+        return true;
+    }
+
+    METHOD bool await_word(const LinkEnd &link, u64 fragment, int half, const Transfer &receive) const {
+        const volatile i64 *address = header_of(link, fragment) + half;
+        u64 word;
+        for (int polls = 0; !is_of_lap(word = load_acquire(address), fragment); polls++, let_others_run())
+            if (polls == PATIENT_POLLS) return false;
+        return half ? accepts(receive, (int)word) : size_in(word) == receive.length;
+    }
+
+    /* A thread for each word of a header, since one thread's acquiring loads would wait for each other. */
+    METHOD bool plan(int step) const {
+        bool as_expected = true;
+        EACH(i, order.links << order.window_bits << 1) {
+            int index = i >> 1 >> order.window_bits, entry = i >> 1 & (1 << order.window_bits) - 1, half = i & 1;
+            const LinkEnd &link = links[index];
+            int first = (step - !link.sends) * order.width, count = least(link.fragments - first, order.width);
+            if (first < 0 || entry >= count || !as_expected) continue;
+            Window &window = windows()[index];
+            int number = transfer_at(link, first + entry);
+            const Transfer &transfer = transfers()[number];
+            if (!half) add_work(number, transfer.length, transfer.stripe, first + entry - transfer.position, entry);
+            if (!half && !entry) window.moved = count;
+            if (!link.sends) as_expected = await_word(link, window.counts.fragments + entry, half, transfer);
+            else if (half && !entry) as_expected = await_room(link, window, count);
+        }
+        return !__syncthreads_or(!as_expected);
+    }
+};

@@ -1,0 +1,144 @@
+/* One block's view of a launch of the link kernel, and the part of a round that follows its plan. It is C++. */
+#pragma once
+#include "fragments.h"
+
+#ifdef __CUDACC__
+extern __shared__ i64 shared_memory[];
+GPUMPI_INLINE void let_others_run() {}
+enum { WARP = 32 };
+#endif
+
+#define METHOD __device__ __forceinline__
+#define EACH(index, count) _Pragma("unroll 1") for (int index = threadIdx.x; index < (count); index += blockDim.x)
+/* From the block's other end, so that other warps take it than an `EACH` beside it. */
+#define EACH_FROM_LAST(index, count) _Pragma("unroll 1") for (int index = blockDim.x - 1 - threadIdx.x; index < (count); index += blockDim.x)
+
+GPUMPI_INLINE void release_fence() {
+#if __CUDA_ARCH__ >= 700
+    asm volatile("fence.acq_rel.sys;" ::: "memory");
+#else
+    __threadfence_system();
+#endif
+}
+
+GPUMPI_INLINE int least(int a, int b) { return a < b ? a : b; }
+GPUMPI_INLINE bool accepts(const Transfer &receive, int tag) { return receive.tag == tag || receive.tag == EVERY_TAG; }
+
+struct Block {
+    unsigned work;    /* fragments in this round */
+    unsigned awaited; /* transfers that have not finished */
+    unsigned ceiling; /* the number of fragments that no operand or trailing transfer may exceed in this round */
+    bool moves, stopped, reported;
+};
+static_assert(sizeof(Block) <= 8 * BLOCK_WORDS, "");
+
+enum { SENDS = 1, HAS_PARTS = 2, COMBINES = 4 }; /* the bits of a work's kind */
+
+struct Lane {
+    const LinkOrder &order;
+    const LinkEnd *links;
+
+    METHOD const Transfer *transfers() const { return (const Transfer *)(links + order.links); }
+    METHOD Block &block() const { return *(Block *)shared_memory; }
+    METHOD Window *windows() const { return (Window *)(shared_memory + BLOCK_WORDS); }
+    METHOD Work *work() const { return (Work *)(windows() + order.links); }
+    METHOD Header *headers() const { return (Header *)(work() + (order.links << order.window_bits)); } /* as polled */
+    METHOD Advance *advances() const { return (Advance *)(headers() + (order.links << order.window_bits)); }
+    METHOD i64 *shared_table() const { return (i64 *)(advances() + order.transfers); }
+
+    METHOD QueueStatus &status() const { return *REACH(QueueStatus, order.status, sizeof(QueueStatus)); }
+    METHOD LaneMemory &memory() const { return REACH(LaneMemory, order.lane_memory, gridDim.x * sizeof(LaneMemory))[blockIdx.x]; }
+    METHOD Counts &counts_of(const LinkEnd &link) const { return REACH(Counts, link.counts, gridDim.x * sizeof(Counts))[blockIdx.x]; }
+    METHOD volatile i64 *ack_of(const LinkEnd &link) const { return REACH(volatile i64, link.acks + blockIdx.x * ACK_PITCH, 8); }
+    METHOD volatile i64 *header_of(const LinkEnd &link, u64 fragment) const {
+        return REACH(volatile i64, header_at(link.ring, blockIdx.x, fragment), sizeof(Header));
+    }
+    METHOD int room(const Window &window) const { return SLOTS - (int)(window.counts.fragments - window.counts.acknowledged); }
+
+    /* Fragment `index` of a message of that size and stripe, at an entry of its link's window. */
+    METHOD void add_work(int number, i64 size, i64 stripe, unsigned index, int entry) const {
+        const Transfer &transfer = transfers()[number];
+        const Window &window = windows()[transfer.link];
+        bool sends = links[transfer.link].sends;
+        i64 done = (i64)index * order.slot_size, offset = blockIdx.x * stripe + done;
+        i64 left = (size < transfer.length ? size : transfer.length) - offset;
+        int length = left < 0 ? 0 : left < stripe - done && left < order.slot_size ? left : stripe - done < order.slot_size ? stripe - done : order.slot_size;
+        if (transfer.roles & HOLLOW || (transfer.roles & (OPERAND | RESULT)) == OPERAND) length = 0;
+        if (!sends && !length) return;
+        u64 fragment = window.counts.fragments + entry, lap = lap_of(fragment);
+        u64 marks = (index ? 0 : OPENS_MESSAGE) | (entry + 1 == room(window) ? FILLS_RING : 0);
+        i64 slot = window.slots + (unsigned)fragment % SLOTS * (order.slot_size + SLOT_PREFIX);
+        if (transfer.source && !(transfer.roles & RESULT)) slot = transfer.source + offset;
+        unsigned char kind = sends | (transfer.parts ? HAS_PARTS : 0) | (transfer.roles & RESULT ? COMBINES : 0);
+        Header header = {lap | size, lap | marks | (u64)length << 32 | (unsigned)transfer.tag};
+        work()[atomicAdd(&block().work, 1)] = {slot, transfer.address + offset, header, length, (short)number, (unsigned char)entry, kind};
+    }
+
+    template <bool REDUCES> METHOD void move_unit(const Work &fragment, int skip, int thread, int threads) const {
+        int length = least(fragment.length - skip, order.unit), kind = fragment.kind;
+        char *slot = REACH(char, fragment.slot + skip, length);
+        const Transfer &transfer = transfers()[fragment.transfer];
+        if (REDUCES && kind & COMBINES) {
+            int own = fragment.transfer - order.first_operand;
+            i64 source = transfer.source ? transfer.source + fragment.place - transfer.address + skip : 0;
+            char *result = order.result_is_direct ? REACH(char, fragment.place + skip, length) : slot;
+            with_element(order.element, RangeReduction{windows() + transfer.link - own, order.operands, order.operation, order.slot_size + SLOT_PREFIX,
+                                                       fragment.entry, skip, own, source, result, length, thread, threads});
+            if (order.result_is_direct) return;
+            __syncwarp();
+        }
+        const Piece *parts = (const Piece *)(transfers() + order.transfers);
+        int count = kind & HAS_PARTS ? transfer.parts : 0;
+        move_range(count ? parts + transfer.first_part : parts, count, fragment.place + skip, slot, length, kind & SENDS, thread, threads);
+    }
+
+    /* The warps take the first unit of each fragment in turn, then the second, and so on. */
+    template <bool REDUCES> METHOD void move(int longest) const {
+        const int count = block().work;
+#pragma unroll 1
+        for (int index = threadIdx.x / WARP, skip = 0; count; index += blockDim.x / WARP) {
+            for (; index >= count; index -= count) skip += order.unit;
+            if (skip >= longest) break;
+            if (skip < work()[index].length) move_unit<REDUCES>(work()[index], skip, threadIdx.x % WARP, WARP);
+        }
+        __syncthreads();
+    }
+
+    METHOD void wake(i64 word) const {
+        release_fence();
+        *REACH(volatile unsigned, word, 4) = 1;
+    }
+
+    /* An acknowledgement needs no fence: the loads from the slots are over, since their values have been stored. */
+    METHOD void publish() const {
+        EACH(i, block().work) {
+            const Work &fragment = work()[i];
+            if (!(fragment.kind & SENDS)) continue;
+            int link = transfers()[fragment.transfer].link;
+            volatile i64 *header = header_of(links[link], windows()[link].counts.fragments + fragment.entry);
+            if (fragment.length) release_fence();
+            header[0] = fragment.header.size, header[1] = fragment.header.label;
+            if (links[link].wake) wake(links[link].wake);
+        }
+        EACH_FROM_LAST(link, order.links) {
+            const Window &window = windows()[link];
+            if (links[link].sends || !window.moved) continue;
+            *ack_of(links[link]) = window.counts.fragments + window.moved;
+            if (!links[link].wake) continue;
+            u64 labels = 0;
+            for (unsigned i = 0; i < window.moved; i++) labels |= headers()[(link << order.window_bits) + i].label;
+            if (labels & FILLS_RING) wake(links[link].wake);
+        }
+    }
+
+    METHOD void end_round() const {
+        __syncthreads();
+        EACH_FROM_LAST(link, order.links) {
+            Window &window = windows()[link];
+            window.counts.fragments += window.moved;
+            if (window.moved) window.arrived[0] = window.arrived[1] = 0;
+            window.claimed = window.moved = 0;
+        }
+        if (threadIdx.x == 0) block().work = 0;
+    }
+};

@@ -33,9 +33,13 @@ def mpiexec():
     return shlex.split(os.environ.get("MPIEXEC", "")) or [beside_python or "mpiexec"]
 
 
+def launcher_version():
+    return subprocess.run([*mpiexec(), "--version"], capture_output=True, text=True).stdout
+
+
 def is_hydra():
     """Whether the launcher is MPICH's."""
-    return "HYDRA" in subprocess.run([*mpiexec(), "--version"], capture_output=True, text=True).stdout
+    return "HYDRA" in launcher_version()
 
 
 class Launcher:

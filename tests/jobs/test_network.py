@@ -46,6 +46,8 @@ def await_carrier(namespace):
 def remote_shell(tmp_path_factory):
     if os.geteuid() != 0 or not shutil.which("ip"):
         pytest.skip("network namespaces need root and iproute2")
+    if not launching.is_hydra() and "(Open MPI)" not in launching.launcher_version():
+        pytest.skip("needs the launcher of MPICH, or of Open MPI 5 or later")
     prefix = f"gpumpi-test-{os.getpid()}-"
     namespaces, made = [prefix + host for host in HOSTS], []
     path = tmp_path_factory.mktemp("hosts") / "ssh"

@@ -1,3 +1,4 @@
+# cython: language_level=3
 """The lowercase sends and receives.
 
 They are mpi4py's own, unless one may hold device arrays, overtake a device send or miss a probed message.
@@ -15,7 +16,8 @@ from gpumpi._api.requests import Request
 from gpumpi._api.substitution import Mixin
 from gpumpi._core.completion import BUFFER, completion
 from gpumpi._core.job import job
-from gpumpi._objects.hook import is_hooked, is_simple
+from gpumpi._objects.glance import is_simple
+from gpumpi._objects.hook import is_hooked
 from gpumpi._objects.packing import Packer
 from gpumpi._p2p.matching import Held, communicators
 

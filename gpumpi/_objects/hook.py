@@ -8,30 +8,13 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 from mpi4py import MPI
 
 from gpumpi._core.job import job
+from gpumpi._objects.glance import is_simple
 from gpumpi._objects.packing import Packer, imported
 from gpumpi._objects.parcels import Shipment
 from gpumpi._objects.readers import ROUTERS, Route, Router
-
-# Objects of these types hold no others.
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, np.float64, np.int64})
-# A longer container is not worth a second pass.
-MOST_ITEMS = 32
-
-
-def is_simple(obj: Any) -> bool:
-    """Whether a glance shows that it holds no device array, which is quicker than setting up a `Packer`."""
-    kind = type(obj)
-    if kind in ATOMS:
-        return True
-    if kind is dict:
-        return len(obj) <= MOST_ITEMS and ATOMS.issuperset(map(type, (*obj, *obj.values())))
-    if kind is tuple or kind is list:
-        return len(obj) <= MOST_ITEMS and ATOMS.issuperset(map(type, obj))
-    return kind is np.ndarray and not obj.dtype.hasobject
 
 
 class Outing:

@@ -135,6 +135,26 @@ def test_an_object_without_device_arrays_has_mpi4pys_pickle(comm):
     assert data == expected
 
 
+@pytest.mark.parametrize("depth, width", [(1, 1), (7, 2), (9, 1), (1, 127), (1, 128), (3, 2000)])
+def test_an_array_is_found_however_deep_and_late_it_lies(comm, depth, width):
+    obj = device(pattern(8))
+    for level in range(depth):
+        obj = [dict, tuple, list][level % 3](enumerate([*range(width - 1), obj]))
+    obj = pass_on(comm, obj)
+    while not isinstance(obj, cupy.ndarray):
+        obj = obj[len(obj) - 1]
+    assert_holds(obj, pattern(8))
+
+
+def test_a_cycle_and_an_array_of_objects_are_searched(comm):
+    cycle, boxed = [], np.empty(1, object)
+    cycle.append(cycle)
+    boxed[0] = device(pattern(8))
+    received = pass_on(comm, cycle, 0)
+    assert received[0] is received
+    assert_holds(pass_on(comm, [boxed])[0][0], pattern(8))
+
+
 def test_pickling_outside_a_call_keeps_the_data(comm):
     pass_on(comm, device(pattern(8)))
     data = MPI.pickle.dumps(device(pattern(8)))

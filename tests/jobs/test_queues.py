@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.launching import ROOT
+from tests.launching import ROOT, is_hydra
 
 emulated = pytest.mark.emulated
 FILES = ["test_queued_messages.py", "test_queued_collectives.py", "test_queue_faults.py"]
@@ -22,6 +22,24 @@ EXCHANGE = """
 def test_suite_through_the_proxy(launch, long):
     env = PROXY | {"EMULATOR_OWN_GPUS": 1}
     assert " passed" in launch.suite(files=FILES + ["test_queued_programs.py"] * long, env=env).stdout
+
+
+@pytest.mark.skipif(not is_hydra(), reason="only MPICH can divide a node")
+def test_nodes_of_unequal_size(run, launch, long):
+    env = {"MPIR_CVAR_NUM_CLIQUES": 2, "EMULATOR_OWN_GPUS": 1}
+    program = """
+        queue, total = gpumpi.on_stream(comm), support.device(numpy.ones(100_000))
+        # The proxy's links are made in the capture.
+        with support.side_stream() as stream:
+            stream.begin_capture()
+            queue.Allreduce(MPI.IN_PLACE, total)
+            stream.end_capture().launch()
+            queue.synchronize()
+        report([[queue.route(rank) for rank in range(3)], total.get().sum()])
+    """
+    routes = [["self", "proxy", "p2p"], ["proxy", "self", "proxy"], ["p2p", "proxy", "self"]]
+    assert json.loads(run(program, ranks=3, env=env).stdout) == [[each, 300_000] for each in routes]
+    assert not long or " passed" in launch.suite(files=[*FILES, "test_queued_programs.py"], ranks=5, env=env).stdout
 
 
 @pytest.mark.parametrize(

@@ -177,9 +177,16 @@ def test_library_is_not_promised_exact_lengths(comm, name):
         each.Free()
 
 
-def test_probe_keeps_the_promise_of_no_any_tag(comm):
+@pytest.mark.parametrize("later", [False, True])
+def test_probe_keeps_the_promise_of_no_any_tag(comm, later):
     info = MPI.Info.Create({"mpi_assert_no_any_tag": "true"})
-    made, peer, status = comm.Dup(info), 1 - comm.rank, MPI.Status()
+    made, peer, status = comm.Dup(None if later else info), 1 - comm.rank, MPI.Status()
+    if later:  # after a probe has read the hints
+        request = made.Isend(device(pattern(LARGE)), peer)
+        made.Probe(peer, 0, status)
+        made.Recv(blank(LARGE), peer)
+        request.Wait()
+        made.Set_info(info)
     info.Free()
     if not hints_in_force(made):
         made.Free()

@@ -1,5 +1,6 @@
 """The kernel that waits for a blocking receive's data."""
 
+import signal
 import threading
 import time
 
@@ -14,6 +15,7 @@ from tests.mpi.support import (
     LARGE,
     Counts,
     Gate,
+    InterfaceOnly,
     assert_holds,
     blank,
     device,
@@ -88,6 +90,44 @@ def test_a_short_message_fills_the_start_of_a_view(comm, standby, size):
     expected[:, 8:16] = padded(pattern(size + 1)[1:], 8000).reshape(1000, 8)
     assert_holds(target, expected)
     assert comm.allreduce(counts["copies", "standby_copies"])
+
+
+def test_it_serves_the_receive_of_a_probed_message(comm, standby):
+    source, status, counts = device(pattern(LARGE)), MPI.Status(), Counts()
+    for _ in range(ROUNDS):
+        if comm.rank == 0:
+            comm.Send(source, 1)
+        else:
+            comm.Probe(0, 0, status)
+            comm.Recv(target := blank(status.count), 0)
+            assert_holds(target, pattern(LARGE))
+    assert comm.allreduce(counts["copies", "standby_copies"])
+
+
+@pytest.mark.parametrize("busy", ["send", "receive"])
+def test_sendrecv_waits_for_a_stream_that_was_idle_before(comm, standby, busy):
+    """The two arrays are on different streams, and only one of those is held back."""
+    source, target, values = blank(LARGE), blank(LARGE), device(pattern(LARGE))
+    late, peer = side_stream(), 1 - comm.rank
+    specs = [
+        InterfaceOnly(each, stream=late.ptr) if name == busy else each
+        for name, each in [("send", source), ("receive", target)]
+    ]
+    for _ in range(3):
+        comm.Sendrecv(specs[0], peer, 0, specs[1], peer, 0)
+    previous = signal.getsignal(signal.SIGALRM)
+    if busy == "receive":
+        source.set(pattern(LARGE))
+        values = blank(LARGE)
+    with Gate(late) as gate:
+        with late:
+            (source if busy == "send" else target)[...] = values
+        signal.signal(signal.SIGALRM, lambda *_: gate.open())
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        comm.Sendrecv(specs[0], peer, 0, specs[1], peer, 0)
+        assert gate.words[0]
+    signal.signal(signal.SIGALRM, previous)
+    assert_holds(target, pattern(LARGE))
 
 
 @pytest.mark.parametrize("size", [64, LARGE])

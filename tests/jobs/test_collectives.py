@@ -51,7 +51,8 @@ def test_reduction_over_a_tree_of_three_levels(run, long):
         from gpumpi._collectives.sequence import sequences
         sequences.node_of, limits.staged, limits.scratch = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 0], 0, 1536
         comm, counts, values = comm.Dup(), support.Counts(), numpy.arange(11 * 500)
-        source, total, own = support.device(values + comm.rank), support.blank(5500, dtype=int), support.blank(500, dtype=int)
+        source = support.device(values + comm.rank)
+        total, own = support.blank(5500, dtype=int), support.blank(500, dtype=int)
         comm.Allreduce(source, total)
         comm.Reduce_scatter_block(source, own)
         comm.Reduce(source if comm.rank != 9 else MPI.IN_PLACE, source, root=9)

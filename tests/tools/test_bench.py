@@ -351,7 +351,11 @@ ROWS_OF_PROGRAMS = {
         "habits.py --large 1M -i 1": 7,
         "stand_ins.py --sizes 16K -i 1": 6,
     },
-    3: {"footprint.py --pair-sizes 64K": 1, "bcast.py --sizes 1K,300K -i 1": 2},
+    3: {
+        "footprint.py --pair-sizes 64K": 1,
+        "bcast.py --sizes 1K,300K -i 1": 2,
+        "collectives.py --edge 6 --sizes 1K -i 1": 8,
+    },
 }
 
 

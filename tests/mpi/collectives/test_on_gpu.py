@@ -161,7 +161,7 @@ def test_arrays_are_used_in_place_from_their_second_call_on(route):
     comm.Allreduce(source, target)
     assert_holds(target, np.full(LONG, float(comm.size)))
     assert (counts["copies", "batches"], counts.total("sent")) == (0, 0) or not settings.direct
-    assert 1 <= comm.allreduce(counts["copies", "kernel_launches"])
+    assert comm.allreduce(counts["copies", "kernel_launches"]) >= 1
 
 
 @pytest.mark.parametrize("kind", ["async", "managed"])

@@ -40,12 +40,17 @@ def variants(memory: Memory, size: int) -> Iterator[Case]:
     size -= size % (4 * SIZE)
     source, target = filled(memory, 2 * size, 1), filled(memory, size, 0)
     packed, counts = source[:size], [size // SIZE] * SIZE
-    floats, halves = ([array.view(dtype) for array in (packed, target)] for dtype in ("f4", "f2"))
+    floats, halves = ((packed.view(dtype), target.view(dtype)) for dtype in ("f4", "f2"))
     request = COMM.Allreduce_init(*floats, MPI.MAX)
+
+    def restart() -> None:
+        request.Start()
+        request.Wait()
+
     calls: dict[str, Callable[[], object]] = {
         "Allreduce": partial(COMM.Allreduce, *floats, MPI.MAX),
         "Iallreduce": lambda: COMM.Iallreduce(*floats, MPI.MAX).Wait(),
-        "Allreduce_init": lambda: (request.Start(), request.Wait()),
+        "Allreduce_init": restart,
         "Allreduce float16": partial(COMM.Allreduce, *halves, MPI.MAX),
         "Allreduce strided": partial(COMM.Allreduce, source.view("f4")[::2], floats[1], MPI.MAX),
         "Alltoallv": partial(COMM.Alltoallv, [packed, counts], [target, counts]),

@@ -58,7 +58,7 @@ def test_two_nodes_whose_peer_copies_lose_data(launch):
     assert between_gpus["status"] == "not usable" and "lose data" in between_gpus["detail"]
     assert result.rows(table="Messages", column="network", status="works") == {"eager", "staged", "strided", "blocking"}
     assert "lose data" in result.trials(table="Queues", row="p2p", status="not usable")[0]["detail"]
-    assert result.trials(table="Collectives within each node, exclusive", status="works")
+    assert result.trials(table="Collectives within each node", status="works")
 
 
 @emulated

@@ -114,9 +114,9 @@ class Check:
         for rank, place in enumerate(places):
             if place.node == first:
                 peers.get(rank).gpu, peers.get(rank).under_mps = place.gpu, place.under_mps
-        groups = {"of all ranks": WORLD.Dup(), "of all ranks, exclusive": gpumpi.wrap(WORLD.Dup(), exclusive=True)}
+        groups = {"of all ranks": WORLD.Dup()}
         if 1 < nodes < WORLD.size:
-            groups["within each node, exclusive"] = gpumpi.wrap(node, exclusive=True)
+            groups["within each node"] = node
         size = self.options.size
         parts = (
             message_trials(pairs, size),

@@ -68,13 +68,13 @@ def main() -> None:
     parser.add_argument("-i", "--iterations", type=at_least(1), default=50)
     args = parser.parse_args()
     memory = begin(parser, only_a_pair=False)
-    print_row("# Call and bytes", "time (us)", "way")
+    print_row("# Call and bytes", "way", "time (us)")
     for cases in (transposes(memory, args.edge), *(variants(memory, max(size, 4 * SIZE)) for size in args.sizes)):
         for name, call, result, value in cases:
             before = Counter(gpumpi.stats()["collectives"])
             microseconds = median_us(call, args.iterations)
             check(result, value)
-            print_row(name, microseconds, (Counter(gpumpi.stats()["collectives"]) - before).most_common(1)[0][0])
+            print_row(name, (Counter(gpumpi.stats()["collectives"]) - before).most_common(1)[0][0], microseconds)
     end()
 
 

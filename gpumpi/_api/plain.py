@@ -83,9 +83,11 @@ def queued(method: Any) -> Any:
 
 
 def freeing(method: Any) -> Any:
-    def call(self: Any) -> Any:
-        _settle(self)  # which also takes a name that was never used out of `unborn`
-        return method(self)
+    def call(self: Any) -> None:
+        # Looking also takes a name that was never used out of `unborn`.
+        sequence: Sequence | None = _sequences.find(self)
+        if sequence is None or not sequence.undecided or not communicators.put_off_free(self):
+            method(self)
 
     return call
 
@@ -116,12 +118,12 @@ def naming(method: Any) -> Any:
 
 
 hook(MPI.Comm, barrier, "Barrier barrier")
-hook(MPI.Comm, in_order, "Barrier_init Set_info Agree Iagree Shrink Ishrink")
+hook(MPI.Comm, in_order, "Disconnect Barrier_init Set_info Agree Iagree Shrink Ishrink")
 hook(MPI.Comm, in_order, "bcast gather scatter allgather alltoall reduce allreduce")
 hook(MPI.Intracomm, in_order, "scan exscan Create_intercomm Spawn Spawn_multiple Accept Connect")
 hook(MPI.Topocomm, in_order, "neighbor_allgather neighbor_alltoall")
 hook(MPI.Intercomm, in_order, "Merge")
-hook(MPI.Comm, freeing, "Free Disconnect")
+hook(MPI.Comm, freeing, "Free")
 hook(MPI.File, in_order_of_argument, "Open")
 hook(MPI.Win, in_order_of_argument, "Create Allocate Allocate_shared Create_dynamic")
 hook(MPI.Comm, queued, "Ibarrier")

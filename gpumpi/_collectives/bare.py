@@ -22,6 +22,7 @@ from gpumpi._collectives.exposure import gather_in_stream_order
 from gpumpi._collectives.methods import Method
 from gpumpi._collectives.mirror import element_type
 from gpumpi._collectives.plan import Plan, plan_for, side_of
+from gpumpi._copying.standby import Standby
 from gpumpi._core.job import Job, job
 from gpumpi._core.operation import Group
 from gpumpi._core.progress import Progress, progress
@@ -38,6 +39,7 @@ _pools: Pools = pools
 _poster: Poster = poster
 _progress: Progress = progress
 _recall: Recall = recall
+_LARGEST_FOR_STANDBY: int = 64 << 10  # a longer call outlasts its wait
 _IN_PLACE: object = MPI.IN_PLACE
 _SUM: object = MPI.SUM
 _Op: type = MPI.Op
@@ -185,6 +187,7 @@ class Bare(Group):
         """Has the library make the call on packed copies in host memory."""
         sent: Buffer | None = self.sent
         received: Buffer | None = self.received
+        standby: Standby | None = None
         role: int = self.method.role
         in_place: bool = sent is None and role != c_roles.BCAST and role != c_roles.SCATTER
         source: Buffer | None = received if in_place else sent
@@ -196,6 +199,8 @@ class Bare(Group):
             self.slot = _pools.bounce(skip + (0 if received is None else received.nbytes), gpu)
             self.begin()
             self._fetch(source)
+            standby = self._stand_by()
+            _poster.complete_members(self)
             _progress.leave()
             try:
                 self._call(comm, self.slot.address, self.slot.address + skip)
@@ -208,6 +213,8 @@ class Bare(Group):
                 _poster.copier_for(received.gpu).inbound.flush()  # type: ignore[arg-type]
                 _poster.complete_members(self)
         finally:
+            if standby is not None:
+                standby.dismiss()
             if self.slot is not None:
                 self.seal()
             _progress.leave()
@@ -222,7 +229,16 @@ class Bare(Group):
         if source is not None and not gather_in_stream_order(source, self.slot, self):
             _poster.await_stream(source)
             self.adopt(_poster.copy(source, 0, source.nbytes, self.slot.region, self.slot.address, True))
-        _poster.complete_members(self)
+
+    def _stand_by(self) -> Standby | None:
+        """Launches the kernel that will copy the result, as a blocking receive does."""
+        if self.received is None or self.received.nbytes > _LARGEST_FOR_STANDBY or not self._gets_result():
+            return None
+        standby: Standby = _poster.copier_for(self.received.gpu).standby  # type: ignore[arg-type]
+        if _job.outstanding > 1 + self.waiting or not _mpi.is_alone() or not standby.expect(self.received):
+            return None
+        standby.launch_ahead()
+        return standby
 
     def _call(self, comm: object, source: int, target: int) -> None:
         method: Method = self.method

@@ -34,8 +34,8 @@ typedef struct {
 } Exposure;
 
 typedef struct {
-    long long gpu;
-    long long takes_turns, overwrites; /* the latter: its target is the memory of its source */
+    long long gpu, has_kernels;
+    long long overwrites; /* its target is the memory of its source */
     Exposure sides[2];
 } Notice;
 

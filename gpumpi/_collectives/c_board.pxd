@@ -14,7 +14,7 @@ cdef extern from "gpumpi/_collectives/board.h":
         RegionRecord region
         Edge edges[32]
     ctypedef struct Notice:
-        i64 gpu, takes_turns, overwrites
+        i64 gpu, has_kernels, overwrites
         Exposure sides[2]
     Notice *notice_at(i64 ring, i64 index)
     void mark_full(i64 ring)

@@ -1,5 +1,5 @@
 cdef extern from "gpumpi/_device/kernels/reduction.h":
     ctypedef struct Reduction:
-        long long flag, length, rows, results, element, operation, prefixes, pitch
+        long long flag, length, rows, results, element, operation, prefixes, parts, pitch
         long long inputs[32]
         long long outputs[32]

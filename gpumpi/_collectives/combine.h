@@ -98,7 +98,7 @@ AS_STORED(of_f4_pair, PAIR(float), LOCATED) AS_STORED(of_f8_pair, PAIR(double), 
 
 #pragma GCC pop_options
 
-/* The task has no pitch, and with `prefixes` an output is not the memory of a later row. */
+/* The task has no pitch and no parts, and with `prefixes` an output is not the memory of a later row. */
 static inline void combine_on_host(const Reduction *task) {
     static void (*const combiners[])(const Reduction *) = {
         of_i1, of_i2, of_i4, of_i8, of_u1, of_u2, of_u4, of_u8, of_f2, of_bf2, of_f4, of_f8, of_c8, of_c16,

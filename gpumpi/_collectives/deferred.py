@@ -12,6 +12,7 @@ from gpumpi._collectives.methods import Method
 from gpumpi._collectives.sequence import Sequence
 from gpumpi._collectives.staging import Staging
 from gpumpi._library.calls import mpi
+from gpumpi._p2p.matching import Claim
 
 _UNCAST: int = 0
 _VOTING: int = 1
@@ -25,6 +26,7 @@ class Deferred(Execution):
     method: Method | None  # None for a call without buffers, which is not counted
     call: Any
     comm: object
+    claim: Claim | None  # the library must not free the communicator before it has got the call
     staging: Staging | None  # None if the arrays could not be read
     stance: int
     weight: int
@@ -37,6 +39,12 @@ class Deferred(Execution):
         mpi.clear_status(self.status())
 
     def decide(self) -> bool:
+        if not self._go_on():
+            return False
+        self.claim = None
+        return True
+
+    def _go_on(self) -> bool:
         try:
             if self.phase == _UNCAST:
                 is_open: bool = self.method is not None and self.sequence.cast(self.method, self.stance, self.weight)

@@ -29,7 +29,7 @@ from gpumpi._core.job import Job, job
 from gpumpi._core.progress import Progress, progress
 from gpumpi._core.team import Team
 from gpumpi._p2p.library_requests import refuse_if_unattended
-from gpumpi._p2p.matching import communicators
+from gpumpi._p2p.matching import Claim, communicators
 from gpumpi._p2p.posting import Poster, poster
 
 _counters: Counters = counters
@@ -145,7 +145,7 @@ def _run(sequence: Sequence, plan: Plan, weight: int) -> str | None:
     """Returns why the call has not been made, if it has not."""
     execution: Execution = Execution.__new__(Execution)
     execution.prepare(sequence, plan)
-    execution.left_to_caller = plan.method.role == c_roles.BCAST
+    execution.left_to_caller = plan.method.role == c_roles.BCAST and not _sequences.in_messages
     _progress.enter()
     try:
         outcome: int = sequence.vote(plan.method, plan.digest(), weight)
@@ -209,6 +209,7 @@ def report_unreadable(method: Method, comm: Any) -> None:
 
 
 def _queue(deferred: Deferred) -> None:
+    deferred.claim = Claim(communicators.get(deferred.comm))
     deferred.begin()
     deferred.sequence.enqueue(deferred, deferred.sequence.undecided)
     deferred.sequence.advance()

@@ -196,6 +196,7 @@ class Sequences(Source):
     """Communicators are named after their lineage."""
 
     active: bool  # some rank may want to run a collective on the GPU, so every call is counted
+    in_messages: bool  # no rank allows `p2p` or `shared`
     node_of: list[int]  # for each rank of the job
     busy: list[Sequence]
     unborn: dict[int, int]  # by their handles, the names of communicators that may not be complete yet
@@ -207,9 +208,13 @@ class Sequences(Source):
         """Collective, at the start."""
         nodes = np.empty(private.size, np.int64)
         private.Allgather(np.array([_job.node_ranks[0]], np.int64), nodes)
-        facts = np.array([settings.collectives == "staged", limits.staged * (settings.collectives != "gpu")], np.int64)
+        staged, in_messages = (
+            limits.staged * (settings.collectives != "gpu"),
+            not {"p2p", "shared"} & settings.protocols,
+        )
+        facts = np.array([settings.collectives == "staged", staged, in_messages], np.int64)
         private.Allreduce(MPI.IN_PLACE, facts, MPI.MIN)
-        self.node_of, self.active, limits.staged = nodes.tolist(), not facts[0], facts[1]
+        self.node_of, self.active, limits.staged, self.in_messages = nodes.tolist(), not facts[0], facts[1], facts[2]
         self.enrol(MPI.COMM_WORLD, name_from("world"))
         self.enrol(MPI.COMM_SELF, name_from("self"))
 

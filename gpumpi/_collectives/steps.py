@@ -27,7 +27,7 @@ from gpumpi._p2p.posting import Poster, poster
 
 _poster: Poster = poster
 _THREADS: int = 256
-_BLOCKS_ON_A_MULTIPROCESSOR: int = 8
+_BLOCKS_ON_A_MULTIPROCESSOR: int = int(__import__("os").environ.get("COLL_BLOCKS", "12"))
 
 
 def run(schedule: Schedule) -> None:
@@ -108,6 +108,16 @@ class CopyStep(Step):
         return _poster.copy(self.buffer, self.offset, self.length, self.region, self.address, self.gather)
 
 
+def local_copy(source: Buffer, target: Buffer) -> Step | None:
+    """Within a GPU, if either side is contiguous, and so can stand for flat memory."""
+    flat: Buffer = source if source.contiguous else target
+    if not flat.contiguous or flat.managed or not 0 < source.nbytes <= target.nbytes:
+        return None
+    region: Region = Region()
+    region.gpu = flat.gpu
+    return CopyStep(target if flat is source else source, 0, source.nbytes, region, flat.address, flat is target)
+
+
 class Scratch:
     """Memory that a kernel can use. If there is none, the steps that use it fail, and still serve their peers."""
 
@@ -161,10 +171,8 @@ class ReduceStep(Step):
             return None
         operation: Operation = Operation.__new__(Operation)
         copier: Copier = _poster.copier_for(self.gpu)
-        blocks: int = min(
-            (self.task.length - 1) // (16 * _THREADS) + 1,
-            self.gpu.hardware.multiprocessors * _BLOCKS_ON_A_MULTIPROCESSOR,
-        )
+        tiles: int = ((self.task.length - 1) // (16 * _THREADS) + 1) * max(self.task.parts, 1)
+        blocks: int = min(tiles, self.gpu.hardware.multiprocessors * _BLOCKS_ON_A_MULTIPROCESSOR)
         size: int = cython.sizeof(Reduction)
         copier.outbound.compute(operation, "reduce_rows", blocks, _THREADS, address_of(self.task), size)
         operation.begin()

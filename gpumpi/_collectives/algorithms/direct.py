@@ -3,10 +3,8 @@
 
 Each rank exposes what it reads and what it writes, in a notice on its board: the array's own allocation, or else a
 packed copy in its outbox or in shared host memory. If all of that is on the host, the CPUs do the work, and otherwise
-one kernel on each rank. Of the ranks that take turns on a GPU, the first works for all, which saves the switches.
+one kernel on each rank. Of the ranks that share a GPU, the first works for all, which saves launches and switches.
 """
-
-import os
 
 import cython
 from cython.cimports.gpumpi._collectives import c_board, c_combine, c_roles
@@ -40,7 +38,8 @@ _SOURCE: int = 0
 _TARGET: int = 1
 # Whole elements of every type, and shares that start on the kernel's widest words. A smaller one is not worth a rank.
 _GRAIN: int = 768 * 16
-_LEAD: int = int(os.environ.get("COLL_LEAD", "0"))
+# From this size on, a block that goes to several ranks is read only once.
+_WORTH_SPREADING: int = 2 << 20
 
 
 class OwnNotices:
@@ -95,7 +94,7 @@ class Direct:
         assert plan is not None
         if self.notice >= 0:
             _notices.draft.gpu = 0 if plan.gpu is None else plan.gpu.identity
-            _notices.draft.takes_turns = plan.gpu is not None and (plan.gpu.contested or plan.larger_side() <= _LEAD)
+            _notices.draft.has_kernels = plan.gpu is not None and plan.gpu.missing_kernel is None
             _notices.draft.overwrites = plan.overwrites and plan.source.slot is None and plan.target.slot is None
             self._describe(plan.source, _SOURCE)
             self._describe(plan.target, _TARGET)
@@ -148,10 +147,10 @@ class Direct:
         """The rank that does this one's work."""
         other: int
         notice = cython.cast(cython.pointer(Notice), self.notices.words.items[rank])
-        if notice.takes_turns and self.all_sources and self.all_targets and not self.on_host:
+        if self.all_sources and self.all_targets and not self.on_host:
             for other in range(rank):
                 earlier = cython.cast(cython.pointer(Notice), self.notices.words.items[other])
-                if earlier.gpu == notice.gpu and earlier.takes_turns:
+                if earlier.gpu == notice.gpu:
                     return other
         return rank
 
@@ -208,16 +207,17 @@ class Direct:
         trouble: int = 0
         assert self.plan is not None
         try:
-            if self.plan.method.reduces and self.plan.sizes is None:
-                self._reduce_share(group)
-                return 0
-            for rank in range(self.team.size):
-                if self._worker(rank) != self.team.rank:
-                    continue
-                if self.plan.sizes is not None:
-                    self._reduce(sum(self.plan.sizes[:rank]), self.plan.sizes[rank], rank, group)
-                elif group is not None:
-                    trouble |= self._move(rank, _TARGET if self.all_sources else _SOURCE, group)
+            if self.plan.sizes is not None:
+                self._reduce_blocks(group)
+            elif self.plan.method.reduces or (self.plan.method.role == c_roles.BCAST and self._spreads()):
+                self._work_on_share(group)
+            elif group is not None:
+                spreads: bool = self.plan.method.role == c_roles.ALLGATHER and self._spreads()
+                for rank in range(self.team.size):
+                    if self._works_for(rank) and spreads:
+                        self._spread(rank, 0, self.plan.block, group)
+                    elif self._works_for(rank):
+                        trouble |= self._move(rank, _TARGET if self.all_sources else _SOURCE, group)
         except OutOfReach as error:
             trouble |= error.args[0]
         if self.plan.gpu is not None and not self.on_host:
@@ -263,7 +263,7 @@ class Direct:
         copy.begin()
         group.adopt(copy)
 
-    def _reduce_share(self, group: Group | None) -> None:
+    def _work_on_share(self, group: Group | None) -> None:
         rank: int
         workers: int = 0
         before: int = 0
@@ -274,32 +274,91 @@ class Direct:
             before = workers if rank == self.team.rank else before
             workers += self._worker(rank) == rank
         share: int = (self.plan.block + workers * _GRAIN - 1) // (workers * _GRAIN) * _GRAIN
-        self._reduce(before * share, min(share, self.plan.block - before * share), -1, group)
+        length: int = min(share, self.plan.block - before * share)
+        if self.plan.method.reduces:
+            self._reduce(before * share, length, -1, 1, group)
+        elif group is not None and length > 0:
+            self._spread(self.plan.root, before * share, length, group)
 
-    def _reduce(self, offset: int, length: int, owner: int, group: Group | None) -> None:
-        """A range of every input. Its result is the whole target of the `owner`, unless that is negative."""
+    def _spreads(self) -> bool:
+        """Whether the blocks are long, and start on the reduction kernel's widest words."""
+        rank: int
+        which: int
+        edge: int
+        assert self.plan is not None
+        if self.on_host or not (self.all_sources and self.all_targets) or self.plan.block < _WORTH_SPREADING:
+            return False
+        for rank in range(self.team.size):
+            notice = cython.cast(cython.pointer(Notice), self.notices.words.items[rank])
+            for which in range(2):
+                for edge in range(notice.sides[which].count):
+                    if notice.sides[which].edges[edge].offset % 16 or not notice.has_kernels:
+                        return False
+        return True
+
+    def _spread(self, rank: int, offset: int, length: int, group: Group) -> None:
+        """A range of that rank's one block, to all that get it: a reduction of one row."""
+        edge: int
+        exposure = cython.address(cython.cast(cython.pointer(Notice), self.notices.words.items[rank]).sides[_SOURCE])
+        task = cython.address(_kernel.task)
+        task.length, task.rows, task.results, task.prefixes, task.parts = length, 1, exposure.count, False, 1
+        task.element = c_combine.OF_F8
+        for edge in range(exposure.count):
+            peer: int = exposure.edges[edge].peer
+            far = cython.address(cython.cast(cython.pointer(Notice), self.notices.words.items[peer]).sides[_TARGET])
+            task.outputs[edge] = (
+                self._base(peer, _TARGET) + c_board.other_end(exposure, edge, rank, far).offset + offset
+            )
+        if exposure.count:
+            task.inputs[0] = self._address(rank, _SOURCE, 0) + offset
+            self._launch(group)
+
+    def _reduce_blocks(self, group: Group | None) -> None:
+        """Equal blocks that follow each other take one launch."""
+        parts: int
+        rank: int = 0
+        offset: int = 0
+        assert self.plan is not None and self.plan.sizes is not None
+        sizes: list[int] = self.plan.sizes
+        while rank < self.team.size:
+            length: int = sizes[rank]
+            parts = 1
+            if self._works_for(rank):
+                while self._works_for(rank + parts) and sizes[rank + parts] == length:
+                    parts += 1
+                self._reduce(offset, length, rank, parts, group)
+            rank, offset = rank + parts, offset + parts * length
+
+    def _works_for(self, rank: int) -> bool:
+        return rank < self.team.size and self._worker(rank) == self.team.rank
+
+    def _launch(self, group: Group) -> None:
+        assert self.plan is not None and self.plan.gpu is not None
+        _kernel.gpu = self.plan.gpu
+        group.adopt(cython.cast(Operation, _kernel.start(None)))
+
+    def _reduce(self, offset: int, length: int, owner: int, parts: int, group: Group | None) -> None:
+        """A range of every input. Unless `owner` is negative, its parts are the targets of the ranks from there on."""
         rank: int
         plan: Plan | None = self.plan
         assert plan is not None
         role: int = plan.method.role
         task = cython.address(_kernel.task)
         task.length, task.element, task.operation, task.results = length, plan.element, plan.operation, 0
-        task.rows = self.team.size - (role == c_roles.EXSCAN)
+        task.rows, task.parts = self.team.size - (role == c_roles.EXSCAN), parts
         task.prefixes = role == c_roles.SCAN or role == c_roles.EXSCAN
         if length <= 0 or not task.rows:
             return
         for rank in range(task.rows):
             task.inputs[rank] = self._address(rank, _SOURCE, 0) + offset
         for rank in range(role == c_roles.EXSCAN, self.team.size):
-            if rank == owner or (owner < 0 and (role != c_roles.REDUCE or rank == plan.root)):
+            if owner <= rank < owner + parts if owner >= 0 else role != c_roles.REDUCE or rank == plan.root:
                 task.outputs[task.results] = self._address(rank, _TARGET, 0) + (offset if owner < 0 else 0)
                 task.results += 1
         if group is not None and self.on_host:
             c_combine.combine_on_host(task)
         elif group is not None:
-            assert plan.gpu is not None
-            _kernel.gpu = plan.gpu
-            group.adopt(cython.cast(Operation, _kernel.start(None)))
+            self._launch(group)
 
     def end(self) -> None:
         """Once no rank is working any more, and the target has been scattered."""

@@ -3,7 +3,7 @@
 
 from gpumpi._buffers.buffer import Buffer
 from gpumpi._collectives.limits import limits
-from gpumpi._collectives.steps import Call, Scratch, part_of
+from gpumpi._collectives.steps import Call, Scratch, local_copy, part_of
 from gpumpi._core.schedule import Schedule
 from gpumpi._device.gpu import Gpu
 
@@ -12,13 +12,22 @@ def exchange(
     call: Call, outgoing: list[tuple[int, Buffer]], incoming: list[tuple[int, Buffer]], schedule: Schedule
 ) -> None:
     """Each block comes with its peer. An empty one travels too, so that ranks which disagree on it do not hang."""
+    me: int = call.team.rank
+    sources, targets = (
+        [block for rank, block in outgoing if rank == me],
+        [block for rank, block in incoming if rank == me],
+    )
+    copy = local_copy(sources[0], targets[0]) if len(sources) == len(targets) == 1 else None
     for rank, block in incoming:
-        schedule.add(call.receive(block, rank))
+        if rank != me or copy is None:
+            schedule.add(call.receive(block, rank))
     # Each rank starts with another peer. The blocks for one peer keep their order.
     for later in (True, False):
         for rank, block in outgoing:
-            if (rank > call.team.rank) == later:
+            if (rank > me) == later and (rank != me or copy is None):
                 schedule.add(call.send(block, rank))
+    if copy is not None:
+        schedule.add(copy)
 
 
 def swap(call: Call, incoming: list[tuple[int, Buffer]], gpu: Gpu | None, schedule: Schedule) -> None:

@@ -7,7 +7,7 @@ from gpumpi._core.schedule import Schedule
 
 _PIECES: int = 8
 _SHORTEST_PIECE: int = 512 << 10
-_UNDER_WAY: int = 2
+_UNDER_WAY: int = 4
 
 
 def parent_and_children(ranks: list[int], rank: int, root: int) -> tuple[int | None, list[int]]:

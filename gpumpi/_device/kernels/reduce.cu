@@ -37,21 +37,33 @@ __device__ void store_raw(long long address, int length, Raw raw) {
     else *(Raw *)address = raw;
 }
 
+enum { AHEAD = 4 };
+
 template <typename Element> __device__ void reduce_as(const Reduction *task) {
     typedef Bundle<typename Element::Stored> Word;
-    const long long size = sizeof(Word), step = size * gridDim.x * blockDim.x;
+    const long long size = sizeof(Word), tile = size * blockDim.x;
     const int rows = task->rows, operation = task->operation;
+    const unsigned parts = task->parts > 1 ? task->parts : 1;
     Element element;
 #pragma unroll 1
-    for (long long at = size * (blockIdx.x * blockDim.x + threadIdx.x); at < task->length; at += step) {
+    for (unsigned long long number = blockIdx.x;; number += gridDim.x) {
+        const unsigned part = parts > 1 ? number % parts : 0;
+        const long long at = (parts > 1 ? number / parts : number) * tile + size * threadIdx.x;
+        if (at >= task->length) break;
         const int length = task->length - at < size ? task->length - at : size;
+        const long long from = at + part * task->length;
         typename Element::Value totals[Word::COUNT];
-        // A row is loaded before the one ahead of it is stored, and two loads are in flight.
-        Raw raw, next = load_raw(task->inputs[0] + at, length);
+        // Several loads are in flight, and a row is loaded before the one ahead of it is stored.
+        Raw ahead[AHEAD] = {};
+#pragma unroll
+        for (int row = 0; row < AHEAD; row++)
+            if (row < rows) ahead[row] = load_raw(ROW_ADDRESS(task, inputs, row) + from, length);
 #pragma unroll 1
         for (int row = 0; row < rows; row++) {
-            raw = next;
-            if (row + 1 < rows) next = load_raw(ROW_ADDRESS(task, inputs, row + 1) + at, length);
+            Raw raw = ahead[0];
+#pragma unroll
+            for (int each = 1; each < AHEAD; each++) ahead[each - 1] = ahead[each];
+            if (row + AHEAD < rows) ahead[AHEAD - 1] = load_raw(ROW_ADDRESS(task, inputs, row + AHEAD) + from, length);
             Word word = with_bits_of<Word>(raw);
             for (int item = 0; item < Word::COUNT; item++) {
                 typename Element::Value value = element.load(word.items[item]);
@@ -60,8 +72,9 @@ template <typename Element> __device__ void reduce_as(const Reduction *task) {
             if (!task->prefixes && row + 1 < rows) continue;
             for (int item = 0; item < Word::COUNT; item++) word.items[item] = element.store(totals[item]);
             if (row) memcpy(&raw, &word, sizeof word);
+            const int first = task->prefixes ? row : part, end = task->prefixes || parts > 1 ? first + 1 : task->results;
 #pragma unroll 1
-            for (int result = task->prefixes ? row : 0; result < (task->prefixes ? row + 1 : task->results); result++)
+            for (int result = first; result < end; result++)
                 if (long long output = ROW_ADDRESS(task, outputs, result)) store_raw(output + at, length, raw);
         }
     }
@@ -75,7 +88,7 @@ struct RowReduction {
 // One is enough, since all launches on a GPU share a stream.
 __device__ unsigned finished_reducers;
 
-extern "C" __global__ void __launch_bounds__(256) reduce_rows(const Reduction argument) {
+extern "C" __global__ void __launch_bounds__(256, 3) reduce_rows(const Reduction argument) {
     // The tables are indexed at run time, for which each thread would get a copy of an argument.
     __shared__ Reduction task;
     for (unsigned i = threadIdx.x; i < sizeof task / 8; i += blockDim.x) ((long long *)&task)[i] = ((const long long *)&argument)[i];

@@ -15,6 +15,7 @@ enum { MOST_ROWS_BY_ADDRESS = 32 };
 typedef struct {
     long long flag; /* address of a pinned word that the kernel sets to 1 at its end, or 0 */
     long long length, rows, results, element, operation, prefixes;
+    long long parts; /* if above 1, each row goes on for so many times `length`, and output p gets part p of the total */
     long long pitch; /* if it is not 0, only the first input and output are listed, and the others follow so far apart */
     long long inputs[MOST_ROWS_BY_ADDRESS], outputs[MOST_ROWS_BY_ADDRESS];
 } Reduction;

@@ -182,13 +182,14 @@ static void launch_reduction(const void *argument, Stream *stream, Index grid) {
     Reduction task;
     memcpy(&task, argument, sizeof task);
     enqueue(stream, {[=, context = stream->context]() mutable {
-        auto translate = [&](i64 *list, i64 count) {
+        auto translate = [&](i64 *list, i64 count, i64 length) {
             if (task.pitch) list[0] = reach(context, list[0], (count - 1) * task.pitch + task.length);
             else if (count > MOST_ROWS_BY_ADDRESS) crash("a reduction has too many rows", 0, count);
             for (i64 row = 0; row < count && !task.pitch; row++)
-                if (list[row] || list == task.inputs) list[row] = reach(context, list[row], task.length);
+                if (list[row] || list == task.inputs) list[row] = reach(context, list[row], length);
         };
-        translate(task.inputs, task.rows), translate(task.outputs, task.results);
+        translate(task.inputs, task.rows, task.length * std::max(task.parts, 1LL));
+        translate(task.outputs, task.results, task.length);
         if (task.flag) task.flag = reach(context, task.flag, 4, 4);
         run_blocks(grid, [&] { reduce_rows(task); });
     }});

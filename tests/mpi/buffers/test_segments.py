@@ -22,7 +22,7 @@ def test_arrays_of_one_type_reduce_as_that_type(comm, kind, dtype):
     comm.Iallreduce(segments, total).Wait()
     MPI.SUM.Reduce_local([total, 4], [segments, 4])
     assert fetch(arrays[0]).tolist() + fetch(arrays[1])[::2].tolist() == [1800] * 4 + [600] * 4
-    assert counts["collectives", "staged"] == (3 if kind == "device" else 0)
+    assert sum(counts["collectives", way] for way in counts.before["collectives"]) == (3 if kind == "device" else 0)
 
 
 def test_mixed_types_are_not_reduced_unless_a_datatype_is_named(comm):

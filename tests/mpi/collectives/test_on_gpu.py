@@ -87,6 +87,21 @@ def test_broadcast_in_several_pieces(route):
     assert ways(counts) == {"p2p": 1}
 
 
+@pytest.mark.parametrize("route", ["mapped"], indirect=True)
+@pytest.mark.parametrize("size", [(2 << 20) + 16, (2 << 20) + 3])
+def test_long_block_for_several_ranks(route, size):
+    comm, root = route.comm, route.comm.size // 2
+    own, gathered = device(pattern(size, comm.rank)), blank(size * comm.size)
+    for _ in range(2):
+        counts = Counts()
+        gathered.fill(0)
+        comm.Allgather(own, gathered)
+    assert_holds(gathered, np.array([pattern(size, rank) for rank in range(comm.size)]))
+    comm.Bcast(own, root)
+    assert_holds(own, pattern(size, root))
+    assert ways(counts) == {"mapped": 2}
+
+
 def test_ring_whose_neighbours_may_be_one_rank(route):
     ring = route.comm.Create_cart([route.comm.size], [True])
     target, counts, (below, above) = blank(2, dtype=np.int64), Counts(), ring.Shift(0, 1)

@@ -70,7 +70,7 @@ def test_collective_outlives_its_communicator_and_datatype(comm, size):
         comm.Send(b"", 0)
     request.Wait()
     assert_holds(array, expected)
-    assert counts["collectives", "staged"] == 1
+    assert sum(counts["collectives", way] for way in counts.before["collectives"]) == 1
 
 
 def test_reduction_outlives_its_datatype(comm):

@@ -161,6 +161,7 @@ class CuPy(Library):
 
     def read_member(self, buffer: Buffer, array: Any) -> bool:
         ordinal: int
+        settled: bool = True
         memo: Memo | None = self.members.find(array, 0, 0) if buffer.order is None else None
         if memo is not None and memo.buffer is not None:
             buffer.set_like(memo.buffer, 0)
@@ -168,13 +169,14 @@ class CuPy(Library):
         else:
             self.read(buffer, array, False)
             ordinal = array.data.device_id
-            if buffer.runs is None and buffer.order is None and self._has_settled_order(buffer, array):
+            settled = buffer.runs is None and buffer.order is None and self._has_settled_order(buffer, array)
+            if settled and self.members.wants_more():
                 memo = self.members.claim(array, 0, 0)
                 memo.buffer, memo.ordinal = memo.buffer or Buffer(), ordinal
                 memo.buffer.set_like(buffer, 0)
         if buffer.nbytes and (buffer.gpu is None or ordinal != buffer.gpu.ordinal):
             self.locate(buffer, array)
-        return memo is not None
+        return settled
 
     def base_of(self, array: Any) -> Any:
         return array.base

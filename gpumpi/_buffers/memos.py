@@ -12,6 +12,7 @@ from gpumpi._buffers.datatypes import TypePlan
 
 _weak: Any = weakref.ref
 _PLACES: int = 32768
+_MISSES_TO_BEAR: int = 7
 
 
 class Memo:
@@ -23,11 +24,15 @@ class Memo:
     writable: bool  # it has passed the checks of a receive buffer
     ordinal: int
 
+    def is_for(self, array: object, datatype: int, count: int) -> bool:
+        return c_views.refers_to(self.array, array) and self.datatype == datatype and self.count == count
+
 
 class Memos:
     """Each key has two places, next to each other."""
 
     places: list[Memo | None]
+    misses: int  # since the last key that was found
 
     def __init__(self) -> None:
         self.places = [None] * _PLACES
@@ -42,16 +47,22 @@ class Memos:
             memo: Memo | None = cython.cast(Memo, self.places[index])
             if memo is None:
                 break
-            if c_views.refers_to(memo.array, array) and memo.datatype == datatype and memo.count == count:
+            if memo.is_for(array, datatype, count):
+                self.misses = 0
                 return memo
+        self.misses += 1
         return None
 
+    def wants_more(self) -> bool:
+        """After a miss. A long row of those means arrays that are used once, and then only a few get a memo."""
+        return self.misses <= _MISSES_TO_BEAR or not self.misses % _MISSES_TO_BEAR
+
     def claim(self, array: object, datatype: int, count: int) -> Memo:
-        """For a key that was not found. The memo may still hold what it knew of another."""
+        """The key's own memo, or else one that may still hold what it knew of another."""
         reference = _weak(array)
         index: int = self._place(array, datatype, count)
         memo: Memo | None = self.places[index]
-        if memo is not None and not c_views.refers_to(memo.array, None):
+        if memo is not None and not c_views.refers_to(memo.array, None) and not memo.is_for(array, datatype, count):
             index += 1
             memo = self.places[index]
         if memo is None:

@@ -52,12 +52,12 @@ class Recall:
             and memo.buffer.stream == self.cupy.current_stream(memo.ordinal)
         ):
             return memo.buffer
+        remembers: bool = self.memos.wants_more()
         buffer: Buffer = self._describe(spec, writable)
         # A run table is too large to keep.
-        if buffer.gpu is not None and buffer.runs is None and self.cupy.is_settled(buffer, array):
+        if remembers and buffer.gpu is not None and buffer.runs is None and self.cupy.is_settled(buffer, array):
             plan = None if datatype is None else _plans.get(datatype)
-            # While it was being described, another thread may have claimed the memo from above.
-            memo = self.memos.find(array, handle, count) or self.memos.claim(array, handle, count)
+            memo = self.memos.claim(array, handle, count)
             memo.buffer, memo.plan, memo.writable, memo.ordinal = buffer, plan, writable, buffer.gpu.ordinal
             buffer.array = None
         return buffer

@@ -20,8 +20,9 @@ from gpumpi._device.gpu import Gpu, PieceList
 
 _counters: Counters = counters
 
-# The largest receive for each number of blocks. One small block on a multiprocessor leaves most of it to the user.
-WIDTHS = ((4 << 10, 1), (64 << 10, 4), (1 << 20, 32), (8 << 20, 128))
+# The largest receive for each number of blocks and threads. One block on a multiprocessor leaves most of it to the
+# user. Several must pass the order on and count who has finished, which takes 4 µs on a Hopper GPU.
+SHAPES = ((16 << 10, 1, 256), (64 << 10, 1, 512), (1 << 20, 32, 256), (8 << 20, 128, 256))
 _LARGEST_OVER_PCIE: int = 256 << 10  # past that, a copy engine is quicker
 
 
@@ -60,10 +61,10 @@ class Standby:
             return
         try:
             self.stream, self.mailbox = gpu.context.new_stream(), gpu.allocate_flags(4096)
-            for up_to, width in WIDTHS:
+            for up_to, width, threads in SHAPES:
                 blocks = min(width, gpu.hardware.multiprocessors)
                 argument = struct.pack("P", self.mailbox)
-                handle, _ = gpu.context.new_graph(gpu.kernels["stand_by"], blocks, c_mailbox.THREADS, argument)
+                handle, _ = gpu.context.new_graph(gpu.kernels["stand_by"], blocks, threads, argument)
                 self.graphs.append(Graph(up_to, handle, width <= c_mailbox.MOST_BLOCKS_WITH_LAYOUT))
         except DeviceError as error:
             _counters.fall_back("standby kernel", error)

@@ -1,8 +1,6 @@
 /* The host's side of the standby kernel's mailbox. */
 #include "kernels/piece.h"
 
-enum { STANDBY_THREADS = 256 };
-
 static inline void post_order(i64 address, i64 to, i64 from, i64 length) {
     Mailbox *mailbox = (Mailbox *)address;
     __atomic_thread_fence(__ATOMIC_RELEASE);

@@ -100,7 +100,7 @@ GPUMPI_INLINE Piece range_of(Piece piece, const i64 *span) {
 }
 
 /* One block listens to the host for all: the first to start, since the others may have to wait for its core. */
-extern "C" __global__ void __launch_bounds__(512) stand_by(Mailbox *mailbox) {
+extern "C" __global__ void __launch_bounds__(1024) stand_by(Mailbox *mailbox) {
     __shared__ i64 span[SPAN_WORDS];
     __shared__ i64 layout[FEW_WORDS];
     __shared__ bool listens;

@@ -1,5 +1,6 @@
 """An array that is sent again reuses its description, but only as far as that still holds."""
 
+import operator
 import weakref
 
 import cupy
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from gpumpi import MPI
+from gpumpi._buffers.recall import recall
 from tests.mpi.support import (
     LARGE,
     Gate,
@@ -102,3 +104,12 @@ def test_memory_under_a_view_that_does_not_own_it_may_be_allocated_anew(comm, p2
             del memory
             memory = cupy.cuda.Memory(LARGE)
             assert memory.ptr == address
+
+
+def test_kept_arrays_are_remembered_again_after_a_long_row_of_new_views():
+    whole = device(pattern(4000))
+    for start in range(100):
+        recall.describe(view := whole[start:], view, False)
+    kept = [whole[start:] for start in range(100)]
+    passes = [[recall.describe(view, view, False) for view in kept] for _ in range(4)]
+    assert sum(map(operator.is_, *passes[:2])) < 30 and sum(map(operator.is_, *passes[2:])) > 95

@@ -1,8 +1,8 @@
-from gpumpi._device.c_pieces cimport i64
+from gpumpi._device.c_pieces cimport Piece, i64
 
 cdef extern from "gpumpi/_device/kernels/link.h" nogil:
     enum: SLOTS, GRAIN, SLOT_PREFIX, ACK_PITCH, MOST_LANES, MOST_LINKS, MOST_TRANSFERS, LINK_THREADS, EVERY_TAG
-    enum: AWAITED, OPERAND, RESULT, LEADS, TRAILS, HOLLOW, INLINE_WORDS, SHARED_BYTES
+    enum: AWAITED, OPERAND, RESULT, LEADS, TRAILS, HOLLOW, INLINE_WORDS, SOLO_LOADS, SHARED_BYTES
     enum: TOO_LONG, WRONG_TAG, DISAGREEMENT, OVERLAPPING_LAUNCHES, CLOSED, RANK_FAILED, PROXY_FAILED
     ctypedef struct Header:
         pass
@@ -17,8 +17,8 @@ cdef extern from "gpumpi/_device/kernels/link.h" nogil:
         char sends, collective, mixes_tags
     ctypedef struct Transfer:
         i64 address, length, stripe, source
-        int position, roles, tag, first_part, parts
-        short link, resumes
+        int position, tag, first_part, parts
+        short link, resumes, roles, word
     ctypedef struct Wait:
         int peer, tag, sends, collective
         unsigned long long serial
@@ -30,10 +30,11 @@ cdef extern from "gpumpi/_device/kernels/link.h" nogil:
     ctypedef struct LinkOrder:
         i64 table, status, lane_memory
         int shared_words, slot_size, longest, unit, steps, width
-        short links, transfers, first_operand, operands
-        char lane_bits, window_bits, element, operation, sends, receives, result_is_direct, waits
+        short links, transfers, first_operand, operands, result
+        char lane_bits, window_bits, element, operation, sends, receives, solo, result_is_direct, waits
         unsigned resumes, suspends
         i64 words[1]
+    bint is_regular(const Piece *piece)
     i64 stripe_of(i64 size, int lane_bits)
     unsigned fragments_in(i64 stripe, int slot_size)
     int workspace_bytes(int links, int transfers, int window_bits)

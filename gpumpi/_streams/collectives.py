@@ -8,7 +8,7 @@ from mpi4py import MPI
 from gpumpi._buffers.buffer import Buffer
 from gpumpi._buffers.datatypes import type_plans
 from gpumpi._buffers.spec import Specs, specs
-from gpumpi._collectives.elements import kernel_codes
+from gpumpi._collectives.elements import ELEMENTS, kernel_codes
 from gpumpi._collectives.mirror import Mirror, Use
 from gpumpi._library.calls import Mpi, mpi
 from gpumpi._streams.algorithms import Algorithms, part_of
@@ -27,6 +27,7 @@ _REDUCE: int = REDUCE
 _ALLREDUCE: int = ALLREDUCE
 _REDUCE_SCATTER: int = REDUCE_SCATTER
 _ALLGATHER: int = ALLGATHER
+_NO_REDUCTION: tuple[int, int] = (ELEMENTS.index("i4"), 0)  # a barrier sums none of these
 _codes: dict[object, tuple[int, int]] = {}  # by an array's `dtype` and the operation
 
 
@@ -99,7 +100,7 @@ class Collectives:
         return buffer
 
     def _enter(self, sequencer: Sequencer, kind: int, root: int, in_place: bool) -> None:
-        codes: tuple[int, int] = self.codes or (0, 0)
+        codes: tuple[int, int] = self.codes or _NO_REDUCTION
         self.algorithms.begin(kind, root, codes[0], codes[1], in_place)
         self.call.enter(sequencer)
 

@@ -1,6 +1,7 @@
 # cython: language_level=3
 """Puts a queue's launches on the program's streams, one behind the other, and keeps alive what they use."""
 
+import re
 from collections import deque
 
 import cython
@@ -10,6 +11,7 @@ from cython.cimports.gpumpi._streams.c_link import LinkOrder
 from cython.cimports.libc.string import memcmp
 
 from gpumpi._base.counters import Counters, counters
+from gpumpi._collectives.elements import ELEMENTS
 from gpumpi._core.progress import progress
 from gpumpi._device.cuda import DeviceError
 from gpumpi._device.gpu import Gpu
@@ -24,6 +26,7 @@ from gpumpi._streams.table import Link, Posting, Table
 _counters: Counters = counters
 # Python cannot launch a kernel in less. Were it wrong, only the overlap would be lost.
 _TOO_SHORT_FOR_A_LAUNCH: int = 3000
+_ELEMENT_SIZES: list[int] = [int(re.findall(r"\d+", name)[0]) + 4 * name.endswith("pair") for name in ELEMENTS]
 _MOST_TRIES: int = 256
 # The rest of what a launch can hold is for a collective.
 _MOST_PENDING: int = 1024
@@ -241,7 +244,7 @@ class Sequencer:
 
     def _launch_once(self, postings: list[Posting], element: int, operation: int, waits: bool, suspends: bool) -> None:
         table: Table = self.table
-        table.fill(postings, waits and not suspends and not self.suspended)
+        table.fill(postings, waits and not suspends and not self.suspended, _ELEMENT_SIZES[element])
         order = cython.cast(cython.pointer(LinkOrder), table.order)
         order.status, order.lane_memory = self.status.address, self.lane_memory
         order.element, order.operation = element, operation

@@ -93,6 +93,7 @@ class Table:
     threads: int
     xunit: int
     xthreads: int
+    all_are_short: bool  # enough for a warp each
     has_runs: bool  # a part refers to a table of runs
 
     def __init__(self, geometry: Geometry) -> None:
@@ -134,15 +135,21 @@ class Table:
         transfer.link, transfer.resumes = posting.link.index, posting.place
         transfer.stripe = c_link.stripe_of(posting.nbytes, self.geometry.lane_bits)
         transfer.source, transfer.position = posting.source, posting.position
+        bits: int = 16 | posting.nbytes
         if buffer is not None and buffer.contiguous:
-            transfer.address = buffer.address
+            transfer.address, bits = buffer.address, bits | buffer.address
         elif buffer is not None:
             transfer.first_part = self.parts.pieces.count
             buffer.append_to(self.parts, 0, posting.nbytes, 0, False)
             transfer.parts = self.parts.pieces.count - transfer.first_part
             self.has_runs |= buffer.runs is not None or buffer.parts is not None
+            part = self.parts.pieces.items + transfer.first_part
+            bits |= part.word if transfer.parts == 1 and c_link.is_regular(part) else 1
+        transfer.word = bits & -bits
+        longest: int = min(c_link.SOLO_LOADS * _WARP * transfer.word, self.geometry.slot_size)
+        self.all_are_short &= transfer.word >= 4 and transfer.stripe <= longest
 
-    def fill(self, postings: list[Posting], expects: bool) -> None:
+    def fill(self, postings: list[Posting], expects: bool, element_size: int) -> None:
         """The links come in the order of their first postings. The caller completes the argument."""
         link: Link
         posting: Posting
@@ -156,7 +163,7 @@ class Table:
         memset(self.memory.items, 0, self.words - self.order)
         order = cython.cast(cython.pointer(LinkOrder), self.order)
         self.parts.clear()
-        self.has_runs = False
+        self.has_runs, self.all_are_short = False, True
         for posting in postings:
             link = posting.link
             if not link.filled:
@@ -169,11 +176,13 @@ class Table:
             if posting.roles & c_link.OPERAND:
                 order.first_operand, order.operands = place - order.operands, order.operands + 1
             if posting.roles & c_link.RESULT and posting.buffer is not None:
+                order.result = place
                 order.result_is_direct = posting.buffer.contiguous and posting.buffer.address % 16 == 0
         self._append_parts()
         self._share_out(len(postings))
         self._lay_course(expects)
         self._size_block()
+        self._choose_solo(element_size)
 
     def _append_parts(self) -> None:
         nbytes: int = self.parts.pieces.count * cython.sizeof(Piece)
@@ -237,3 +246,15 @@ class Table:
             and 2 * order.unit * (self.threads // _WARP) <= nbytes
         ):
             order.unit *= 2
+
+    def _choose_solo(self, element_size: int) -> None:
+        order = cython.cast(cython.pointer(LinkOrder), self.order)
+        fits: bool = order.transfers * _WARP <= c_link.LINK_THREADS and self.nbytes <= 8 * c_link.INLINE_WORDS
+        if not (fits and self.all_are_short and order.steps == 1) or self.xthreads != 512:
+            return
+        if order.operands:
+            transfers = cython.cast(cython.pointer(Transfer), self.words + self.link_count * cython.sizeof(LinkEnd))
+            result = transfers[order.result]
+            if element_size not in (4, 8) or result.parts or result.word < element_size:
+                return
+        order.solo, order.shared_words, self.threads = True, 0, order.transfers * _WARP

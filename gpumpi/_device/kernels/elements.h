@@ -112,8 +112,8 @@ template <typename Type> struct Located {
 };
 
 // What a thread loads at once: 16 bytes, where whole elements fill those.
-template <typename Stored> struct alignas(16 % sizeof(Stored) ? alignof(Stored) : 16) Bundle {
-    enum { COUNT = 16 % sizeof(Stored) ? 1 : 16 / sizeof(Stored) };
+template <typename Stored, int BYTES = 16> struct alignas(BYTES % sizeof(Stored) ? alignof(Stored) : BYTES) Bundle {
+    enum { COUNT = BYTES % sizeof(Stored) ? 1 : BYTES / sizeof(Stored) };
     Stored items[COUNT];
 };
 

@@ -29,19 +29,21 @@ GPUMPI_INLINE void move_stretch(i64 address, char *flat, int length, bool gather
     }
 }
 
-/* A view of one or two axes, whose arithmetic fits 32 bits. That is most of a halo. */
+GPUMPI_INLINE i64 regular_address(const Piece &piece, unsigned at) {
+    unsigned block = piece.block, shape = piece.shape[0], element = at / block, outer = element / shape;
+    return piece.base + (at - element * block) + (element - outer * shape) * piece.strides[0] + outer * piece.strides[1];
+}
+
+/* It takes a copy of the piece, whose fields then stay in registers. */
 template <typename Word>
-GPUMPI_INLINE void move_regular(const Piece *piece, unsigned start, char *flat, int length, bool gather, int thread, int threads) {
-    const unsigned block = piece->block, shape = piece->shape[0];
-    const i64 base = piece->base, near = piece->strides[0], far = piece->strides[1];
+GPUMPI_INLINE void move_regular(const Piece piece, unsigned start, char *flat, int length, bool gather, int thread, int threads) {
     const int step = threads * sizeof(Word);
 #pragma unroll 1
     for (int first = thread * sizeof(Word); first < length; first += STRIDED_LOADS * step) {
         Word values[STRIDED_LOADS] = {}, *places[STRIDED_LOADS] = {};
 #pragma unroll
         for (int i = 0; i < STRIDED_LOADS; i++) {
-            unsigned at = start + first + i * step, element = at / block, outer = element / shape;
-            i64 address = base + (at - element * block) + (element - outer * shape) * near + outer * far;
+            i64 address = regular_address(piece, start + first + i * step);
             if (first + i * step >= length) continue;
             Word *scattered = REACH(Word, address, sizeof(Word)), *packed = (Word *)(flat + first + i * step);
             values[i] = *(gather ? scattered : packed), places[i] = gather ? packed : scattered;
@@ -62,9 +64,9 @@ GPUMPI_INLINE void move_word(char *to, const char *from, int word) {
 
 GPUMPI_INLINE void move_strided(const Piece *piece, i64 start, char *flat, int length, bool gather, int thread, int threads) {
     int bits = piece->word | length, word = bits & -bits;
-    bool regular = !piece->runs && piece->axes <= 2 && (start + length | piece->block | piece->shape[0]) < 1LL << 31;
-    if (regular && word >= 8) move_regular<u64>(piece, start, flat, length, gather, thread, threads);
-    else if (regular && word == 4) move_regular<unsigned>(piece, start, flat, length, gather, thread, threads);
+    bool regular = is_regular(piece);
+    if (regular && word >= 8) move_regular<u64>(*piece, start, flat, length, gather, thread, threads);
+    else if (regular && word == 4) move_regular<unsigned>(*piece, start, flat, length, gather, thread, threads);
     else
 #pragma unroll 1
         for (int at = thread * word; at < length; at += threads * word) {
@@ -94,11 +96,11 @@ GPUMPI_INLINE void move_range(const Piece *parts, int count, i64 place, char *fl
 }
 
 /* A bundle that has not been taken apart yet, which would take a register for each of its elements. */
-template <int BYTES> struct Packed {
+template <int BYTES, bool = 16 % BYTES == 0> struct Packed {
     short halves[BYTES / 2];
 };
-template <> struct alignas(16) Packed<16> {
-    unsigned words[4];
+template <int BYTES> struct alignas(BYTES) Packed<BYTES, true> {
+    unsigned words[BYTES / 4];
 };
 
 /* The same range of every operand, combined in rank order. The operands' windows follow each other. */
@@ -116,33 +118,46 @@ struct RangeReduction {
         return REACH(char, index == own && source ? source : slot, length);
     }
 
-    template <typename Word> __device__ __forceinline__ Packed<sizeof(Word)> load(int index, int at) const {
-        return index < operands ? *(const Packed<sizeof(Word)> *)(row(index) + at) : Packed<sizeof(Word)>{};
+    /* A thread goes through every row of one of its words, and then through those of the next. */
+    struct Cursor {
+        int at, index;
+    };
+
+    template <int BYTES> __device__ __forceinline__ void advance(Cursor &cursor) const {
+        if (++cursor.index == operands) cursor = {cursor.at + threads * BYTES, 0};
+    }
+
+    template <int BYTES> __device__ __forceinline__ Packed<BYTES> load(Cursor &cursor) const {
+        Packed<BYTES> word = cursor.at < length ? *(const Packed<BYTES> *)(row(cursor.index) + cursor.at) : Packed<BYTES>{};
+        return advance<BYTES>(cursor), word;
     }
 
     template <typename Element> __device__ __forceinline__ void on() const {
         typedef typename Element::Stored Stored;
-        typedef Bundle<Stored> Word;
+        /* Short integers go four at a time. Sixteen would spill registers, and double the time to compile. */
+        typedef Bundle<Stored, sizeof(typename Element::Value) < 4 ? 4 * sizeof(Stored) : 16> Word;
+        enum { BYTES = sizeof(Word) };
         Element element;
+        typename Element::Value totals[Word::COUNT] = {};
 #pragma unroll 1
-        for (int at = thread * sizeof(Word); at < length; at += threads * sizeof(Word)) {
-            typename Element::Value totals[Word::COUNT];
-            /* Three rows are always on their way, though the loop is not unrolled, which NVRTC would take long over. */
-            auto first = load<Word>(0, at), second = load<Word>(1, at), third = load<Word>(2, at), fourth = load<Word>(3, at);
-            Word word = with_bits_of<Word>(first);
-            for (int item = 0; item < Word::COUNT; item++) totals[item] = element.load(word.items[item]);
+        for (Cursor now = {thread * BYTES, 0}, ahead = now; now.at < length;) {
+            /* Four loads are in flight, though the loop over them is not unrolled, which NVRTC would take long over. */
+            auto first = load<BYTES>(ahead), second = load<BYTES>(ahead), third = load<BYTES>(ahead), fourth = load<BYTES>(ahead);
 #pragma unroll 1
-            for (int index = 1; index < operands; index++) {
-                word = with_bits_of<Word>(second);
-                second = third, third = fourth, fourth = load<Word>(index + 3, at);
-                for (int item = 0; item < Word::COUNT; item++)
-                    totals[item] = element.combine(operation, totals[item], element.load(word.items[item]));
+            for (int turn = 0; turn < 4 && now.at < length; turn++, advance<BYTES>(now)) {
+                Word word = with_bits_of<Word>(first);
+                first = second, second = third, third = fourth;
+                for (int item = 0; item < Word::COUNT; item++) {
+                    auto value = element.load(word.items[item]);
+                    totals[item] = now.index ? element.combine(operation, totals[item], value) : value;
+                }
+                if (now.index + 1 < operands) continue;
+                for (int item = 0; item < Word::COUNT; item++) word.items[item] = element.store(totals[item]);
+                if (now.at + BYTES <= length) *(Word *)(result + now.at) = word;
+                else
+                    for (int item = 0; item < Word::COUNT; item++)
+                        if (now.at + (item + 1) * (int)sizeof(Stored) <= length) ((Stored *)(result + now.at))[item] = word.items[item];
             }
-            for (int item = 0; item < Word::COUNT; item++) word.items[item] = element.store(totals[item]);
-            if (at + (int)sizeof(Word) <= length) *(Word *)(result + at) = word;
-            else
-                for (int item = 0; item < Word::COUNT; item++)
-                    if (at + (item + 1) * (int)sizeof(Stored) <= length) ((Stored *)(result + at))[item] = word.items[item];
         }
     }
 };

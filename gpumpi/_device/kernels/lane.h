@@ -21,6 +21,17 @@ GPUMPI_INLINE void release_fence() {
 #endif
 }
 
+/* A block of at most so many threads leaves room for the next launch to start early, beside the peers' blocks. */
+enum { SMALL_BLOCK = 256 };
+
+/* What comes before this may run while the kernel ahead still does. */
+GPUMPI_INLINE void await_kernel_ahead() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    if (blockDim.x <= SMALL_BLOCK) asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 GPUMPI_INLINE int least(int a, int b) { return a < b ? a : b; }
 GPUMPI_INLINE bool accepts(const Transfer &receive, int tag) { return receive.tag == tag || receive.tag == EVERY_TAG; }
 
@@ -53,6 +64,7 @@ struct Lane {
     METHOD volatile i64 *header_of(const LinkEnd &link, u64 fragment) const {
         return REACH(volatile i64, header_at(link.ring, blockIdx.x, fragment), sizeof(Header));
     }
+    METHOD unsigned claim() const { return atomicCAS((unsigned *)&memory().state, order.resumes, LANE_RUNNING); }
     METHOD int room(const Window &window) const { return SLOTS - (int)(window.counts.fragments - window.counts.acknowledged); }
 
     /* Fragment `index` of a message of that size and stripe, at an entry of its link's window. */

@@ -1,44 +1,47 @@
 /* The link kernel advances a table of sends and receives until the awaited ones have finished. A block serves one lane
  * of every link, in rounds: plan, move, publish. */
-#include "expectation.h"
 #include "matching.h"
+#include "solo.h"
 
-/* A block of at most so many threads leaves room for the next launch to start early, beside the peers' blocks. */
-enum { SMALL_BLOCK = 256 };
-
-/* False if another launch of the queue is running, or has left transfers unfinished that this one does not know. */
-GPUMPI_INLINE bool begin(Lane &lane) {
+GPUMPI_INLINE void open_windows(Lane &lane, unsigned &found) {
     const LinkOrder &order = lane.order;
-    const i64 *table = order.table ? REACH(const i64, order.table, 8) : order.words;
     int own = blockDim.x - 1 - threadIdx.x;
-    lane.links = (const LinkEnd *)table;
-    EACH(i, order.shared_words) lane.shared_table()[i] = table[i];
+    EACH(i, order.shared_words) lane.shared_table()[i] = ((const i64 *)lane.links)[i];
     Counts *counts = own < order.links ? &lane.counts_of(lane.links[own]) : nullptr;
-#if __CUDA_ARCH__ >= 900
-    /* All of the above may run while the kernel ahead still does. */
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-    if (blockDim.x <= SMALL_BLOCK) asm volatile("griddepcontrol.launch_dependents;");
-#endif
-    unsigned found = order.resumes;
-    if (threadIdx.x == 0) found = atomicCAS((unsigned *)&lane.memory().state, order.resumes, LANE_RUNNING), lane.block().work = 0;
+    await_kernel_ahead();
+    if (threadIdx.x == 0) found = lane.claim();
     EACH_FROM_LAST(i, order.links) {
         Counts loaded = i == own ? *counts : lane.counts_of(lane.links[i]);
         lane.windows()[i] = Window{loaded, slot_at(lane.links[i].ring, gridDim.x, order.slot_size, blockIdx.x, 0), {0, 0}, 0, 0, 0, 0};
     }
     if (order.shared_words) lane.links = (const LinkEnd *)lane.shared_table();
-    if (!__syncthreads_or(found != order.resumes)) return true;
-    if (threadIdx.x == 0) lane.status().fault = OVERLAPPING_LAUNCHES, lane.status().wake = 1;
-    return false;
 }
 
+/* There are three courses, each slower and more general than the one before, which it can take over from. */
 template <bool REDUCES> GPUMPI_INLINE void advance(const LinkOrder &order) {
-    Lane lane{order, nullptr};
-    if (!begin(lane)) return;
+    Lane lane{order, (const LinkEnd *)(order.table ? REACH(const i64, order.table, 8) : order.words)};
+    const Solo solo{{lane}};
+    unsigned found = order.resumes;
+    bool has_room = true, matches = !order.steps;
+    int step = order.steps && !order.sends;
+    if (threadIdx.x == 0) lane.block().work = 0;
+    if (order.solo) has_room = solo.fill(found);
+    else open_windows(lane, found);
+    if (__syncthreads_or(found != order.resumes || !has_room)) {
+        /* Another launch of the queue is running, or has left transfers unfinished that this one does not know. */
+        if (found != order.resumes) lane.status().fault = OVERLAPPING_LAUNCHES, lane.status().wake = 1;
+        if (__syncthreads_or(found != order.resumes)) return;
+    } else if (order.solo && solo.meet()) {
+        solo.finish<REDUCES>();
+        if (threadIdx.x == 0) lane.memory().state = LANE_FREE;
+        return;
+    } else if (order.solo) solo.count_sends(), step = 1, matches = true;
+
     const Expectation expectation{lane};
     const Matching matching{lane};
     bool expects = true;
-    for (int step = order.steps && !order.sends;; step++) {
-        bool takes_over = expects && !(order.steps && expectation.plan(step));
+    for (;; step++) {
+        bool takes_over = expects && (matches || !expectation.plan(step));
         if (takes_over) matching.take_over(step), expects = false;
         if (!expects && !matching.find_work(takes_over)) break;
         lane.move<REDUCES>(expects ? order.longest : order.slot_size);

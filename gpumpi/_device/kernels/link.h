@@ -55,6 +55,11 @@ typedef struct {
 GPUMPI_INLINE i64 stripe_of(i64 size, int lane_bits) { return (((size + GRAIN - 1) / (u64)GRAIN + (1 << lane_bits) - 1) >> lane_bits) * GRAIN; }
 GPUMPI_INLINE unsigned fragments_in(i64 stripe, int slot_size) { return stripe <= slot_size ? 1 : (stripe + slot_size - 1) / (u64)slot_size; }
 
+/* One or two axes, with arithmetic that fits 32 bits. That is most of a halo. */
+GPUMPI_INLINE int is_regular(const Piece *piece) {
+    return !piece->runs && piece->axes && piece->axes <= 2 && ((piece->start + piece->length) | piece->block | piece->shape[0]) < 1LL << 31;
+}
+
 GPUMPI_INLINE i64 header_at(i64 ring, int lane, u64 fragment) { return ring + (lane * SLOTS + fragment % SLOTS) * sizeof(Header); }
 
 GPUMPI_INLINE i64 slot_at(i64 ring, int lanes, int slot_size, int lane, u64 fragment) {
@@ -79,7 +84,8 @@ typedef struct {
     int first_part, parts;
     short link;
     short resumes; /* its place in the launch before, or -1 */
-    int roles;
+    short roles;
+    short word; /* a power of two up to 16 that divides all of its addresses and lengths */
 } Transfer;
 
 /* How far a lane has got with a transfer. */
@@ -118,7 +124,7 @@ typedef struct {
     Wait waits[MOST_LANES];
 } QueueStatus;
 
-enum { INLINE_WORDS = 232 };
+enum { INLINE_WORDS = 232, SOLO_LOADS = 4 };
 
 /* The kernel's argument. Its table holds the link ends, then the transfers, and then their parts. */
 typedef struct {
@@ -130,10 +136,11 @@ typedef struct {
     int steps, width;  /* of the expected course, and the fragments that a link moves in each. No steps: expect nothing. */
     unsigned resumes, suspends; /* the lanes' states before and after it */
     short links, transfers;
-    short first_operand, operands;
+    short first_operand, operands, result;
     char lane_bits, window_bits; /* logarithms: of the lanes, and of the fragments that a link moves in a round */
     char element, operation;
     char sends, receives;
+    char solo; /* it has a warp for each transfer, whose stripes are short and regular */
     char result_is_direct; /* its memory is contiguous and aligned, so the result need not pass through its slot */
     char waits;            /* or else it returns as soon as it can do no more */
     i64 words[INLINE_WORDS];

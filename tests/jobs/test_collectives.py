@@ -24,18 +24,11 @@ EVERY_KIND = """
 
 @pytest.mark.parametrize("ranks", range(1, 9))
 def test_every_collective_on_every_route(launch, long, ranks):
-    """With three ranks, the emulated nodes have two and one."""
-    if not long and ranks != 3:
+    """Without --long, test_jobs.py runs these on two, three and four ranks."""
+    if not long:
         pytest.skip("needs --long")
-    chosen = [
-        "-k",
-        "not test_every" + " and (Allreduce or not (test_collective or in_place or neighbours))" * (not long),
-    ]
-    files = ["test_on_gpu.py", *["test_votes.py"] * (long and ranks > 1)]
-    assert (
-        " passed"
-        in launch.suite(*chosen, files=files, ranks=ranks, timeout=1800, env={"EMULATOR_MPS": ranks % 2}).stdout
-    )
+    files, env = ["test_on_gpu.py", *["test_votes.py"] * (ranks > 1)], {"EMULATOR_MPS": ranks % 2}
+    assert " passed" in launch.suite(files=files, ranks=ranks, timeout=1800, env=env).stdout
 
 
 @pytest.mark.parametrize("ranks", [1, 5])

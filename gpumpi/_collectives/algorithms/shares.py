@@ -63,6 +63,7 @@ class Shares:
     used: list[int]  # of each round's room
     users: list[list[int]]  # for each round, the steps that use its room
     readers: list[list[int]]  # and those that read the input
+    read: int  # the rounds whose readers a step has waited for
 
     def __init__(self, plan: Plan, call: Call, schedule: Schedule) -> None:
         self.plan, self.team, self.call, self.schedule = plan, plan.team, call, schedule
@@ -251,8 +252,8 @@ class Shares:
                 self._keep(share, number, row, place)
 
     def _keep(self, share: Share, number: int, row: int, place: Buffer) -> None:
-        earlier = [step for steps in self.readers[: number + 1] for step in steps] if self.plan.overwrites else []
-        self.readers[: number + 1] = [[] for _ in range(number + 1)]
+        earlier = [step for steps in self.readers[self.read : number + 1] for step in steps if self.plan.overwrites]
+        self.read = number + 1
         share.piece, share.needs = (
             place,
             [self.schedule.add(self.scratch.copy(row, place, False), share.needs, earlier)],

@@ -7,7 +7,7 @@ from gpumpi import MPI
 from gpumpi._collectives.sequence import sequences
 
 # Nodes of unequal size, whose ranks do not follow each other.
-NODES = [0, 1, 0, 0, 4, 1, 0, 7, 8, 9, 10, 11, 12]
+NODES = [0, 1, 0, 0, 4, 1, 0, *range(7, 1024)]
 
 
 class Route(NamedTuple):

@@ -28,6 +28,11 @@ _SHARES_IN_A_ROUND: int = 16  # between nodes
 _SHORTEST_SHARE: int = 64 << 10  # between nodes, unless the input is shorter
 
 
+def _span(level: int) -> int:
+    """The most nodes that a hub of this level stands for."""
+    return _FAN_IN * _span(level - 1) if level else 1
+
+
 class Share:
     owner: int
     offset: int  # in every rank's input
@@ -72,7 +77,7 @@ class Shares:
         self.nodes = [self.team.everyone] if self._is_scan() else self.team.nodes()
         self.node_of = {rank: node for node in range(len(self.nodes)) for rank in self.nodes[node]}
         self.levels = 1
-        while _FAN_IN ** (self.levels - 1) < len(self.nodes):
+        while _span(self.levels - 1) < len(self.nodes):
             self.levels += 1
         size: int = self.team.size
         self.width = size if self.levels == 1 else min(size, _SHARES_IN_A_ROUND)
@@ -117,11 +122,11 @@ class Shares:
     def _hub(self, share: Share, level: int, first: int) -> int:
         """Of the nodes that are combined at this level, from the `first` on."""
         index: int = share.index
-        if 0 <= self.node_of[share.owner] - first < _FAN_IN**level:
+        if 0 <= self.node_of[share.owner] - first < _span(level):
             return share.owner
         if not level:
             return self.nodes[first][index % len(self.nodes[first])]
-        groups = range(first, min(first + _FAN_IN**level, len(self.nodes)), _FAN_IN ** (level - 1))
+        groups = range(first, min(first + _span(level), len(self.nodes)), _span(level - 1))
         return self._hub(share, level - 1, groups[index % len(groups)])
 
     def _find_way(self, share: Share) -> None:
@@ -131,7 +136,7 @@ class Shares:
         for level in range(1, self.levels):
             if share.hubs[-1] != self.team.rank:
                 break
-            span: int = int(_FAN_IN**level)
+            span: int = _span(level)
             first: int = node // span * span
             groups = range(first, min(first + span, len(self.nodes)), span // _FAN_IN)
             share.hubs.append(self._hub(share, level, first))

@@ -29,6 +29,8 @@ CLASSES = (
     ("i{value} pair", LOCATING, "SHORT_INT INT_INT LONG_INT"),
     ("f{value} pair", LOCATING, "FLOAT_INT DOUBLE_INT"),
 )
+# By their handles, which are never used again for others.
+_known: dict[tuple[int, int | None], tuple[int, int]] = {}
 
 
 @functools.cache
@@ -44,6 +46,13 @@ def predefined() -> dict[int, tuple[str, set[int]]]:
 
 def kernel_codes(datatype: MPI.Datatype, op: object) -> tuple[int, int] | None:
     """The numbers of the element and of the operation, if the kernel has both."""
+    key = datatype.handle, op.handle if isinstance(op, MPI.Op) else None
+    if key not in _known and (codes := _look_up(datatype, op)) is not None:
+        _known[key] = codes
+    return _known.get(key)
+
+
+def _look_up(datatype: MPI.Datatype, op: object) -> tuple[int, int] | None:
     half = half_of(datatype)
     element, operations = (half, ARITHMETIC | ORDERING) if half else predefined().get(datatype.handle, ("", set()))
     operation = OPERATIONS.index(op) if op in OPERATIONS else -1

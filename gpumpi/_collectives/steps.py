@@ -27,7 +27,7 @@ from gpumpi._p2p.posting import Poster, poster
 
 _poster: Poster = poster
 _THREADS: int = 256
-_BLOCKS_ON_A_MULTIPROCESSOR: int = int(__import__("os").environ.get("COLL_BLOCKS", "12"))
+_BLOCKS_ON_A_MULTIPROCESSOR: int = 12  # a multiple of the three that fit on one
 
 
 def run(schedule: Schedule) -> None:
@@ -174,7 +174,7 @@ class ReduceStep(Step):
         tiles: int = ((self.task.length - 1) // (16 * _THREADS) + 1) * max(self.task.parts, 1)
         blocks: int = min(tiles, self.gpu.hardware.multiprocessors * _BLOCKS_ON_A_MULTIPROCESSOR)
         size: int = cython.sizeof(Reduction)
-        copier.outbound.compute(operation, "reduce_rows", blocks, _THREADS, address_of(self.task), size)
+        copier.outbound.reduce(operation, blocks, _THREADS, address_of(self.task), size)
         operation.begin()
         return operation
 

@@ -7,7 +7,7 @@ from gpumpi._base.counters import Counters, counters
 from gpumpi._base.task import Line, Task
 from gpumpi._buffers.buffer import Buffer
 from gpumpi._copying.faults import FaultWatch
-from gpumpi._copying.replays import FLAG_SPACING, Replay, Replays
+from gpumpi._copying.replays import FLAG_SPACING, Reducer, Replay, Replays
 from gpumpi._device.cuda import DeviceError
 from gpumpi._device.gpu import Gpu, PieceList
 from gpumpi._memory.pool import Slot
@@ -54,6 +54,7 @@ class Lane:
     first_counter: int
     turn: int
     replays: Replays | None
+    reducer: Reducer  # of the outbound lane
     pieces: PieceList
     open: Batch | None
     bytes_over_pcie: int
@@ -66,6 +67,8 @@ class Lane:
         self.pieces, self.in_flight, self.spares = PieceList(), [], []
         if streams:
             self.replays = Replays(gpu, first_counter + len(streams))
+        if streams and gather:
+            self.reducer = Reducer(gpu)
 
     def _new_batch(self) -> Batch:
         if not self.spares:
@@ -99,8 +102,8 @@ class Lane:
         batch.failure = failure
         self.in_flight.append(batch)
 
-    def compute(self, task: Task, kernel: str, blocks: int, threads: int, argument: int, size: int) -> None:
-        """Runs another kernel as a batch of its own, and tells the task as of a copy.
+    def reduce(self, task: Task, blocks: int, threads: int, argument: int, size: int) -> None:
+        """Runs the reduction kernel as a batch of its own, and tells the task as of a copy.
 
         The first word at the address `argument` gets the address of the flag that the kernel must set at its end.
         """
@@ -111,7 +114,7 @@ class Lane:
             self.gpu.clear_flag(batch.flag)
         cython.cast(cython.p_longlong, argument)[0] = batch.flag
         try:
-            self.gpu.launch_kernel(kernel, blocks, threads, cython.cast(cython.p_char, argument)[:size], batch.stream)
+            self.reducer.launch(blocks, threads, cython.cast(cython.p_char, argument)[:size], batch.stream)
             _counters.kernel_launches += 1
             if not batch.flag:
                 self._settle(batch, None)

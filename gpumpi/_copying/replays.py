@@ -43,7 +43,7 @@ class Replays:
             flags = gpu.allocate_flags(GRAPHS * FLAG_SPACING)
             for index in range(GRAPHS):
                 replay = Replay()
-                replay.graph, replay.node = gpu.new_copy_graph()
+                replay.graph, replay.node = gpu.new_graph("move_many")
                 replay.flag, replay.counter = flags + index * FLAG_SPACING, first_counter + index
                 replay.pieces = PieceList()
                 self.all.append(replay)
@@ -81,3 +81,33 @@ class Replays:
         if oldest is not None:
             self.gpu.record_pieces(pieces, oldest.graph, oldest.node, oldest.flag, oldest.counter)
         return oldest
+
+
+class Reducer:
+    """The same for the reduction kernel, which has one graph."""
+
+    gpu: Gpu
+    graph: int  # 0 if there is none
+    node: int
+    argument: bytes | None  # that it holds, which also fixes its grid
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        try:
+            if gpu.missing_kernel is None:
+                self.graph, self.node = gpu.new_graph("reduce_rows")
+        except DeviceError as error:
+            _counters.fall_back("graphs", error)
+
+    def launch(self, blocks: int, threads: int, argument: bytes, stream: int) -> None:
+        if self.graph:
+            try:
+                if argument != self.argument:
+                    self.gpu.record_kernel("reduce_rows", blocks, threads, argument, self.graph, self.node)
+                    self.argument = argument
+                self.gpu.launch_graph(self.graph, stream)
+                return
+            except DeviceError as error:
+                _counters.fall_back("graphs", error)
+                self.graph = 0
+        self.gpu.launch_kernel("reduce_rows", blocks, threads, argument, stream)

@@ -32,4 +32,5 @@ cdef extern from "gpumpi/_device/launch.h" nogil:
     i64 rows_per_launch(const Pieces *pieces, i64 table)
     int launch_pieces(i64 context, i64 few, i64 many, const Pieces *pieces, i64 table, i64 flag, int counter, i64 stream)
     int record_pieces(i64 context, i64 graph, i64 node, i64 many, const Pieces *pieces, i64 flag, int counter)
+    int record_kernel(i64 context, i64 graph, i64 node, i64 kernel, unsigned blocks, unsigned threads, const char *argument)
     int launch_kernel(i64 context, i64 kernel, unsigned blocks, unsigned threads, const char *argument, i64 stream)

@@ -208,13 +208,18 @@ class Gpu:
             self.spare_events.push(event)
         return self.handoff_stream
 
-    def new_copy_graph(self) -> tuple[int, int]:
-        """A graph and its node, for `record_pieces`."""
-        return self.context.new_graph(self.many_kernel, 1, 1, bytes(c_driver.LARGEST_ARGUMENT))
+    def new_graph(self, name: str) -> tuple[int, int]:
+        """A graph and its node, for `record_pieces` or `record_kernel`."""
+        return self.context.new_graph(self.kernels[name], 1, 1, bytes(c_driver.LARGEST_ARGUMENT))
 
     def record_pieces(self, batch: PieceList, graph: int, node: int, flag: int, counter: int) -> None:
         pieces = cython.address(batch.pieces)
         code = c_driver.record_pieces(self.handle, graph, node, self.many_kernel, pieces, flag, counter)
+        _check(code, "cuGraphExecKernelNodeSetParams")
+
+    def record_kernel(self, name: str, blocks: int, threads: int, argument: bytes, graph: int, node: int) -> None:
+        fields = cython.cast(cython.p_char, argument)
+        code = c_driver.record_kernel(self.handle, graph, node, self.kernels[name], blocks, threads, fields)
         _check(code, "cuGraphExecKernelNodeSetParams")
 
     def launch_graph(self, graph: int, stream: int) -> None:

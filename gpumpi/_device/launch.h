@@ -64,6 +64,12 @@ static inline int record_pieces(i64 context, i64 graph, i64 node, i64 many, cons
     IN_CONTEXT(context, cuda.change_graph(graph, node, &call));
 }
 
+static inline int record_kernel(i64 context, i64 graph, i64 node, i64 kernel, unsigned blocks, unsigned threads, const char *argument) {
+    void *arguments[] = {(void *)argument};
+    KernelCall call = {.kernel = kernel, .grid = {blocks, 1, 1}, .block = {threads, 1, 1}, .arguments = arguments};
+    IN_CONTEXT(context, cuda.change_graph(graph, node, &call));
+}
+
 /* Any kernel of one argument, on a row of blocks. */
 static inline int launch_kernel(i64 context, i64 kernel, unsigned blocks, unsigned threads, const char *argument, i64 stream) {
     void *arguments[] = {(void *)argument};

@@ -20,6 +20,7 @@ from gpumpi._collectives.exposure import Exposer, exposer
 from gpumpi._collectives.plan import Plan, Side
 from gpumpi._collectives.steps import ReduceStep
 from gpumpi._copying.copier import Copier
+from gpumpi._copying.lane import Lane
 from gpumpi._core.operation import Group, Operation
 from gpumpi._core.team import Team
 from gpumpi._memory.mappings import Mapping, Mappings, mappings
@@ -54,6 +55,7 @@ class OwnNotices:
 
 _notices: OwnNotices = OwnNotices()
 _kernel: ReduceStep = ReduceStep()
+_span: Buffer = Buffer()
 
 
 class OutOfReach(Exception):
@@ -68,6 +70,7 @@ class Direct:
     plan: Plan | None
     notice: int  # this rank's; negative if it has none
     held: list[Mapping]
+    copy: Operation  # the latest
     # For each rank: the address of its notice, and where this rank has mapped its two sides.
     notices: Stack
     bases: Stack
@@ -220,8 +223,6 @@ class Direct:
                         trouble |= self._move(rank, _TARGET if self.all_sources else _SOURCE, group)
         except OutOfReach as error:
             trouble |= error.args[0]
-        if self.plan.gpu is not None and not self.on_host:
-            _poster.copier_for(self.plan.gpu).inbound.flush()
         return trouble
 
     def _move(self, rank: int, near: int, group: Group) -> int:
@@ -245,23 +246,23 @@ class Direct:
             if self.on_host:
                 c_pieces.move_stretch(self._address(rank, near, edge), flat, length, False)
             elif exposure.in_region:
-                self._copy(self._span(self._address(rank, near, edge), length), 0, length, flat, near, group)
+                _span.set_contiguous(self._address(rank, near, edge), length)
+                self._copy(_span, 0, length, flat, near, group)
             else:
                 self._copy(own.part(edge), own.start(edge), length, flat, near, group)
         return 0
 
-    def _span(self, address: int, length: int) -> Buffer:
-        span: Buffer = Buffer.__new__(Buffer)
-        span.set_contiguous(address, length)
-        return span
-
     def _copy(self, buffer: Buffer, offset: int, length: int, flat: int, near: int, group: Group) -> None:
         assert self.plan is not None and self.plan.gpu is not None
         copier: Copier = _poster.copier_for(self.plan.gpu)
-        copy: Operation = Operation.__new__(Operation)
-        (copier.inbound if near == _TARGET else copier.outbound).add(copy, buffer, offset, length, flat, False)
-        copy.begin()
-        group.adopt(copy)
+        lane: Lane = copier.inbound if near == _TARGET else copier.outbound
+        if lane.open is not None and lane.open.tasks.last is self.copy:  # which then stands for this one too
+            buffer.append_to(lane.pieces, offset, length, flat, lane.gather)
+            return
+        self.copy = Operation.__new__(Operation)
+        lane.add(self.copy, buffer, offset, length, flat, False)
+        self.copy.begin()
+        group.adopt(self.copy)
 
     def _work_on_share(self, group: Group | None) -> None:
         rank: int

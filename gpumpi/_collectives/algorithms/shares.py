@@ -21,8 +21,6 @@ from gpumpi._core.team import Team
 
 # Whole elements of every type, and rows that start on the kernel's widest words.
 _GRAIN: int = 768
-_ROUNDS: int = int(__import__("os").environ.get("COLL_ROUNDS", "1"))
-_WORTH_A_ROUND: int = 256 << 10
 _FAN_IN: int = 8
 _SHARES_IN_A_ROUND: int = 16  # between nodes
 _SHORTEST_SHARE: int = 64 << 10  # between nodes, unless the input is shorter
@@ -86,7 +84,6 @@ class Shares:
         rows: int = self.levels * self.width + 2 * widest + 2 * (self.levels - 1) * min(len(self.nodes), _FAN_IN)
         rows = size if self.levels == 1 else rows
         wanted: int = max(plan.sizes) if plan.sizes is not None else -(-plan.block // self.width)
-        wanted = max(wanted // _ROUNDS, min(wanted, _WORTH_A_ROUND))
         wanted = max(wanted, min(plan.block, _SHORTEST_SHARE) if self.levels > 1 else 1)
         self.pitch = max(min(limits.scratch // (self.levels + 1) // rows, wanted + _GRAIN - 1) // _GRAIN, 1) * _GRAIN
         self.room = rows * self.pitch

@@ -90,7 +90,8 @@ static void set_kernel(Graph *graph, const KernelNode *kernel) {
     check_shape(kernel->grid, kernel->block);
     require(!standby || kernel->grid[1] == 1, INVALID_VALUE);
     graph->function = kernel->function, graph->grid = {kernel->grid[0], kernel->grid[1]};
-    memcpy(&graph->entries, kernel->arguments[0], standby ? sizeof(Address) : sizeof(ManyEntries));
+    size_t size = kernel->function->name == "reduce_rows" ? sizeof(Reduction) : sizeof(ManyEntries);
+    memcpy(&graph->entries, kernel->arguments[0], standby ? sizeof(Address) : size);
 }
 
 static void cuGraphAddKernelNode(void **node, Graph *graph, void *, size_t dependencies, const KernelNode *kernel) {
@@ -137,6 +138,7 @@ static void cuGraphLaunch(Graph *graph, void *handle) {
     require(graphs.count(graph) && graph->origin, INVALID_VALUE);
     if (graph->recording) return replay(graph->recording, stream);
     require(graph->function->context == context, INVALID_VALUE);
+    if (graph->function->name == "reduce_rows") return launch_reduction(&graph->entries, stream, graph->grid);
     if (graph->function->name == "move_many") return launch_grid(move_many, &graph->entries, stream, graph->grid);
     auto *mailbox = (Mailbox *)reach(context, graph->mailbox, sizeof(Mailbox), 8);
     auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(labs(STANDBY_US));

@@ -27,7 +27,7 @@ def route(request, world, monkeypatch):
     from tests.mpi.support import usable
 
     name, (protocol, *ways) = request.param, ROUTES[request.param]
-    if not usable(protocol) or (name == "nodes" and world.size == 1):
+    if not usable(protocol) or (name in ("messages", "nodes") and world.size == 1):
         pytest.skip(f"{name} cannot be taken")
     for limit, size in {"host_side_by_side": 1 << 20, "host_in_turns": 1 << 20, "staged": 0, "scratch": 1536}.items():
         monkeypatch.setattr(limits, limit, size)

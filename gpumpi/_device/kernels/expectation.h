@@ -43,7 +43,7 @@ struct Expectation : Lane {
             Window &window = windows()[index];
             int number = transfer_at(link, first + entry);
             const Transfer &transfer = transfers()[number];
-            if (!half) add_work(number, transfer.length, transfer.stripe, first + entry - transfer.position, entry);
+            if (!half) add_work(number, transfer.length, transfer.stripe, first + entry - transfer.position, entry, false);
             if (!half && !entry) window.moved = count;
             if (!link.sends) as_expected = await_word(link, window.counts.fragments + entry, half, transfer);
             else if (half && !entry) as_expected = await_room(link, window, count);

@@ -68,17 +68,17 @@ struct Lane {
     METHOD int room(const Window &window) const { return SLOTS - (int)(window.counts.fragments - window.counts.acknowledged); }
 
     /* Fragment `index` of a message of that size and stripe, at an entry of its link's window. */
-    METHOD void add_work(int number, i64 size, i64 stripe, unsigned index, int entry) const {
+    METHOD void add_work(int number, i64 size, i64 stripe, unsigned index, int entry, bool fills) const {
         const Transfer &transfer = transfers()[number];
         const Window &window = windows()[transfer.link];
         bool sends = links[transfer.link].sends;
         i64 done = (i64)index * order.slot_size, offset = blockIdx.x * stripe + done;
         i64 left = (size < transfer.length ? size : transfer.length) - offset;
-        int length = left < 0 ? 0 : left < stripe - done && left < order.slot_size ? left : stripe - done < order.slot_size ? stripe - done : order.slot_size;
+        int most = stripe - done < order.slot_size ? stripe - done : order.slot_size, length = left < 0 ? 0 : left < most ? left : most;
         if (transfer.roles & HOLLOW || (transfer.roles & (OPERAND | RESULT)) == OPERAND) length = 0;
         if (!sends && !length) return;
         u64 fragment = window.counts.fragments + entry, lap = lap_of(fragment);
-        u64 marks = (index ? 0 : OPENS_MESSAGE) | (entry + 1 == room(window) ? FILLS_RING : 0);
+        u64 marks = (index ? 0 : OPENS_MESSAGE) | (fills ? FILLS_RING : 0);
         i64 slot = window.slots + (unsigned)fragment % SLOTS * (order.slot_size + SLOT_PREFIX);
         if (transfer.source && !(transfer.roles & RESULT)) slot = transfer.source + offset;
         unsigned char kind = sends | (transfer.parts ? HAS_PARTS : 0) | (transfer.roles & RESULT ? COMBINES : 0);

@@ -150,7 +150,7 @@ struct Matching : Lane {
             const Advance &advance = advances()[index];
             if (k >= advance.taken || advance.discards) continue;
             i64 size = advance.size < 0 ? size_in(opening(index).size) : advance.size;
-            add_work(index, size, stripe(size), advance.done + k, advance.entry + k);
+            add_work(index, size, stripe(size), advance.done + k, advance.entry + k, advance.entry + k + 1 == room(windows()[transfers()[index].link]));
         }
         __syncthreads();
     }

@@ -71,6 +71,23 @@ def test_gpus_whose_copies_cannot_be_trusted_are_not_mapped(run, fault):
 
 
 @pytest.mark.emulated
+@pytest.mark.parametrize("call", ["Allreduce", "Alltoall"])
+def test_input_in_place_is_whole_if_one_rank_cannot_map_the_other(run, call):
+    program = f"""
+        import contextlib, emulated_driver
+        exchange("p2p")
+        inputs = numpy.arange(2 << 14).reshape(2, 2, -1)
+        array, counts = support.device(inputs[comm.rank]), support.Counts()
+        comm.Sendrecv(array, peer, 0, support.blank(array.nbytes), peer, 0)
+        with emulated_driver.failing("cuIpcOpenMemHandle", lasting=True) if comm.rank else contextlib.nullcontext():
+            comm.{call}(MPI.IN_PLACE, array)
+        support.assert_holds(array, inputs.sum(axis=0) if "{call}" == "Allreduce" else inputs[:, comm.rank])
+        report(counts["collectives", "shares"] + counts["collectives", "exchange"])
+    """
+    assert json.loads(run(program, env={"EMULATOR_OWN_GPUS": 1}).stdout) == [1, 1]
+
+
+@pytest.mark.emulated
 def test_first_of_the_ranks_that_take_turns_works_for_all(run):
     program = """
         source, target = support.device(numpy.ones(1 << 17)), support.blank(1 << 17, dtype=float)

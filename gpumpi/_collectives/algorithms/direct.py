@@ -98,7 +98,7 @@ class Direct:
         if self.notice >= 0:
             _notices.draft.gpu = 0 if plan.gpu is None else plan.gpu.identity
             _notices.draft.has_kernels = plan.gpu is not None and plan.gpu.missing_kernel is None
-            _notices.draft.overwrites = plan.overwrites and plan.source.slot is None and plan.target.slot is None
+            _notices.draft.overwrites = plan.overwrites and plan.target.slot is None
             self._describe(plan.source, _SOURCE)
             self._describe(plan.target, _TARGET)
             own = c_board.notice_at(self.board.rings[self.team.rank], self.notice)
@@ -214,7 +214,7 @@ class Direct:
                 self._reduce_blocks(group)
             elif self.plan.method.reduces or (self.plan.method.role == c_roles.BCAST and self._spreads()):
                 self._work_on_share(group)
-            elif group is not None:
+            else:
                 spreads: bool = self.plan.method.role == c_roles.ALLGATHER and self._spreads()
                 for rank in range(self.team.size):
                     if self._works_for(rank) and spreads:
@@ -225,7 +225,7 @@ class Direct:
             trouble |= error.args[0]
         return trouble
 
-    def _move(self, rank: int, near: int, group: Group) -> int:
+    def _move(self, rank: int, near: int, group: Group | None) -> int:
         """Pulls the blocks of that rank's target, or pushes those of its source."""
         edge: int
         assert self.plan is not None
@@ -243,10 +243,13 @@ class Direct:
             if not length:
                 continue
             flat: int = self._base(peer, 1 - near) + end.offset
+            address: int = self._address(rank, near, edge) if exposure.in_region else 0
+            if group is None:
+                continue
             if self.on_host:
-                c_pieces.move_stretch(self._address(rank, near, edge), flat, length, False)
+                c_pieces.move_stretch(address, flat, length, False)
             elif exposure.in_region:
-                _span.set_contiguous(self._address(rank, near, edge), length)
+                _span.set_contiguous(address, length)
                 self._copy(_span, 0, length, flat, near, group)
             else:
                 self._copy(own.part(edge), own.start(edge), length, flat, near, group)
@@ -278,7 +281,7 @@ class Direct:
         length: int = min(share, self.plan.block - before * share)
         if self.plan.method.reduces:
             self._reduce(before * share, length, -1, 1, group)
-        elif group is not None and length > 0:
+        elif length > 0:
             self._spread(self.plan.root, before * share, length, group)
 
     def _spreads(self) -> bool:
@@ -297,7 +300,7 @@ class Direct:
                         return False
         return True
 
-    def _spread(self, rank: int, offset: int, length: int, group: Group) -> None:
+    def _spread(self, rank: int, offset: int, length: int, group: Group | None) -> None:
         """A range of that rank's one block, to all that get it: a reduction of one row."""
         edge: int
         exposure = cython.address(cython.cast(cython.pointer(Notice), self.notices.words.items[rank]).sides[_SOURCE])
@@ -310,7 +313,7 @@ class Direct:
             task.outputs[edge] = (
                 self._base(peer, _TARGET) + c_board.other_end(exposure, edge, rank, far).offset + offset
             )
-        if exposure.count:
+        if exposure.count and group is not None:
             task.inputs[0] = self._address(rank, _SOURCE, 0) + offset
             self._launch(group)
 

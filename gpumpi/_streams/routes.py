@@ -5,7 +5,6 @@ proxy are made at their first use.
 """
 
 import hashlib
-import os
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
@@ -29,7 +28,7 @@ from gpumpi._streams.table import GRAIN, MOST_LANES, SLOTS, Geometry, Link
 # For each route, the most lanes and the largest slot. Each lane costs the proxy an MPI message, even if it is empty.
 SHAPES = {"p2p": (MOST_LANES, 16 * GRAIN), "shared": (16, 16 * GRAIN), "proxy": (4, 40 * GRAIN)}
 # The slots shrink so that a rank's rings for messages take no more, and those for collectives as much again.
-RING_BUDGET = int(float(os.environ.get("XBUDGET", 12)) * MIB)
+RING_BUDGET = 12 * MIB
 # A smaller allocation would share its block with the user's, and a peer would map those with it.
 SMALLEST_EXPORT = 2 * MIB
 PATTERN_SIZE = 4096
@@ -104,7 +103,6 @@ class Routes:
     def geometry_for(self, route: str) -> Geometry:
         """The same on every rank, for a reduction takes the same fragment from each link."""
         lanes, slot_size = SHAPES["proxy" if self.spans_nodes else route]
-        lanes = int(os.environ.get("XLANES", lanes))
         lanes = 1 << min(lanes, self.most_lanes).bit_length() - 1
         affordable = RING_BUDGET // (self.largest_node * lanes * SLOTS) // GRAIN * GRAIN
         return Geometry(lanes, max(min(slot_size, affordable), GRAIN))

@@ -18,6 +18,7 @@ _MOST_POLLED: int = 512  # headers
 _WARP: int = 32
 # Of a fragment, what a warp moves with one batch of loads if that is strided, and what is worth a warp at all.
 _SMALLEST_UNIT: int = 2 * c_link.GRAIN
+_LARGEST_UNIT: int = 8 * c_link.GRAIN  # one batch of loads of contiguous bytes
 
 
 class Geometry:
@@ -91,14 +92,11 @@ class Table:
     serial: int
     link_count: int
     threads: int
-    xunit: int
-    xthreads: int
     all_are_short: bool  # enough for a warp each
     has_runs: bool  # a part refers to a table of runs
 
     def __init__(self, geometry: Geometry) -> None:
         self.geometry, self.parts = geometry, PieceList()
-        self.xunit, self.xthreads = 3072, 512
 
     def __dealloc__(self) -> None:
         c_task.free_words(cython.address(self.memory))
@@ -238,11 +236,11 @@ class Table:
         if order.sends and order.receives and order.steps == 1:
             nbytes, count = nbytes // 2, count // 2
         warps: int = max(count, nbytes // _SMALLEST_UNIT, (self.link_count << order.window_bits) * 2 // _WARP, 2)
-        self.threads = min(_WARP << c_task.bit_length(warps - 1), self.xthreads)
+        self.threads = min(_WARP << c_task.bit_length(warps - 1), c_link.LINK_THREADS)
         order.unit = _SMALLEST_UNIT
         while (
             not self.parts.pieces.scattered
-            and order.unit < self.xunit
+            and order.unit < _LARGEST_UNIT
             and 2 * order.unit * (self.threads // _WARP) <= nbytes
         ):
             order.unit *= 2
@@ -250,7 +248,7 @@ class Table:
     def _choose_solo(self, element_size: int) -> None:
         order = cython.cast(cython.pointer(LinkOrder), self.order)
         fits: bool = order.transfers * _WARP <= c_link.LINK_THREADS and self.nbytes <= 8 * c_link.INLINE_WORDS
-        if not (fits and self.all_are_short and order.steps == 1) or self.xthreads != 512:
+        if not fits or not self.all_are_short or order.steps != 1:
             return
         if order.operands:
             transfers = cython.cast(cython.pointer(Transfer), self.words + self.link_count * cython.sizeof(LinkEnd))

@@ -22,11 +22,9 @@ from gpumpi._collectives.exposure import gather_in_stream_order
 from gpumpi._collectives.methods import Method
 from gpumpi._collectives.mirror import element_type
 from gpumpi._collectives.plan import Plan, plan_for, side_of
-from gpumpi._copying.copier import Copier
-from gpumpi._copying.lane import Lane
 from gpumpi._copying.standby import Standby
 from gpumpi._core.job import Job, job
-from gpumpi._core.operation import Group, Operation
+from gpumpi._core.operation import Group
 from gpumpi._core.progress import Progress, progress
 from gpumpi._core.team import Team
 from gpumpi._library.calls import Mpi, mpi
@@ -42,7 +40,6 @@ _poster: Poster = poster
 _progress: Progress = progress
 _recall: Recall = recall
 _LARGEST_FOR_STANDBY: int = 64 << 10  # a longer call outlasts its wait
-_MODE: int = 1
 _IN_PLACE: object = MPI.IN_PLACE
 _SUM: object = MPI.SUM
 _Op: type = MPI.Op
@@ -209,13 +206,9 @@ class Bare(Group):
                 self._call(comm, self.slot.address, self.slot.address + skip)
             finally:
                 _progress.enter()
-            if received is not None and self._gets_result() and self._by_kernel(received, 4):
-                self._launch(received, self.slot.address + skip, False)
-                _poster.complete_members(self)
-            elif received is not None and self._gets_result():
-                self.adopt(
-                    _poster.copy(received, 0, received.nbytes, self.slot.region, self.slot.address + skip, False)
-                )
+            if received is not None and self._gets_result():
+                address: int = self.slot.address + skip
+                self.adopt(_poster.copy(received, 0, received.nbytes, self.slot.region, address, False))
                 _poster.copier_for(received.gpu).inbound.flush()  # type: ignore[arg-type]
                 _poster.complete_members(self)
         finally:
@@ -232,39 +225,13 @@ class Bare(Group):
             source is None or received.stream != source.stream or received.gpu is not source.gpu
         ):
             self.adopt(_poster.watch_stream(received))
-        if source is not None and self._by_kernel(source, 2):
-            _poster.await_stream(source)
-            self._launch(source, self.slot.address, True)
-        elif source is not None and not gather_in_stream_order(source, self.slot, self):
+        if source is not None and not gather_in_stream_order(source, self.slot, self):
             _poster.await_stream(source)
             self.adopt(_poster.copy(source, 0, source.nbytes, self.slot.region, self.slot.address, True))
 
-    def _by_kernel(self, buffer: Buffer, mode: int) -> bool:
-        assert self.slot is not None and buffer.gpu is not None
-        return (
-            _MODE & mode != 0
-            and self.slot.region.pinned
-            and not buffer.gpu.contested
-            and buffer.nbytes <= _LARGEST_FOR_STANDBY
-        )
-
-    def _launch(self, buffer: Buffer, flat: int, gather: bool) -> None:
-        copy: Operation = Operation.__new__(Operation)
-        copier: Copier = _poster.copier_for(buffer.gpu)  # type: ignore[arg-type]
-        lane: Lane = copier.outbound if gather else copier.inbound
-        lane.add(copy, buffer, 0, buffer.nbytes, flat, False)
-        copy.begin()
-        self.adopt(copy)
-        lane.flush()
-
     def _stand_by(self) -> Standby | None:
         """Launches the kernel that will copy the result, as a blocking receive does."""
-        if (
-            not _MODE & 1
-            or self.received is None
-            or self.received.nbytes > _LARGEST_FOR_STANDBY
-            or not self._gets_result()
-        ):
+        if self.received is None or self.received.nbytes > _LARGEST_FOR_STANDBY or not self._gets_result():
             return None
         standby: Standby = _poster.copier_for(self.received.gpu).standby  # type: ignore[arg-type]
         if _job.outstanding > 1 + self.waiting or not _mpi.is_alone() or not standby.expect(self.received):
@@ -306,8 +273,3 @@ def read_bare(
     bare.method, bare.arrays, bare.root, bare.size, bare.rank = method, (send, receive), root, team.size, team.rank
     bare.op = positional[method.op_at] if method.op_at < given else keywords.get("op", _SUM)
     return bare if bare.read(send, receive) else None
-
-
-def set_mode(mode: int) -> None:
-    global _MODE
-    _MODE = mode

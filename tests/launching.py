@@ -42,6 +42,13 @@ def is_hydra():
     return "HYDRA" in launcher_version()
 
 
+def pretended_nodes(count):
+    """Variables with which MPICH deals its ranks out to so many nodes, where each has an emulated GPU of its own."""
+    # Over UCX it would lose messages between them. Ranks that wait must soon let the others have their cores.
+    variables = {"MPIR_CVAR_CH4_NETMOD": "ofi", "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT": 16}
+    return variables | {"MPIR_CVAR_NUM_CLIQUES": count, "EMULATOR_OWN_GPUS": 1}
+
+
 class Launcher:
     def __init__(self, on_gpu, folder):
         self.on_gpu = on_gpu

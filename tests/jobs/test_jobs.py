@@ -27,8 +27,8 @@ def test_more_ranks(launch, ranks, env):
 def test_four_nodes_of_four_gpus(launch, long, peer_access):
     if not long or not launching.is_hydra():
         pytest.skip("needs --long, and an MPICH that pretends to have several nodes")
-    env = {"MPIR_CVAR_NUM_CLIQUES": 4, "EMULATOR_OWN_GPUS": 1, "EMULATOR_PEER_ACCESS": peer_access}
-    job = launch.suite("-m", "many_ranks", ranks=16, env=env | {"SECONDS_PER_TEST": 300}, timeout=1800)
+    env = launching.pretended_nodes(4) | {"EMULATOR_PEER_ACCESS": peer_access, "SECONDS_PER_TEST": 300}
+    job = launch.suite("-m", "many_ranks", ranks=16, env=env, timeout=3600)
     assert " passed" in job.stdout
 
 

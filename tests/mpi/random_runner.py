@@ -31,7 +31,6 @@ class Runner(StandInSteps):
         self.signals = (
             self.comm.Dup() if MPI is mpi4py.MPI or reverse else gpumpi.wrap(mpi4py.MPI.Comm(self.comm).Dup())
         )
-        self.comm.allreduce(0)  # mpi4py holds the GIL throughout a communicator's first, so no transfer would move
         rank, size = self.comm.rank, self.comm.size
         self.ring = self.comm.Create_dist_graph_adjacent([(rank - 1) % size], [(rank + 1) % size])
         with pytest.MonkeyPatch.context() as patch:

@@ -16,6 +16,7 @@ import numpy as np
 import gpumpi
 from gpumpi import MPI
 from gpumpi._base.settings import settings
+from gpumpi._core.job import job
 from gpumpi._library.awareness import cuda_support
 from gpumpi._memory.mappings import mappings
 
@@ -37,6 +38,8 @@ def choose_gpu():
 
 @functools.cache
 def usable(protocol):
+    if job.spans_nodes and protocol in ("shared", "p2p"):
+        return False
     return protocol in settings.protocols and (protocol != "aware" or cuda_support().aware)
 
 

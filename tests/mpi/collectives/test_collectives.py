@@ -26,7 +26,7 @@ from tests.mpi.support import (
     warm_up,
 )
 
-N = 300
+N = 360
 ROOT = min(1, MPI.COMM_WORLD.size - 1)
 
 

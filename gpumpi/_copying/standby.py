@@ -65,7 +65,7 @@ class Standby:
                 blocks = min(width, gpu.hardware.multiprocessors)
                 argument = struct.pack("P", self.mailbox)
                 handle, _ = gpu.context.new_graph(gpu.kernels["stand_by"], blocks, threads, argument)
-                self.graphs.append(Graph(up_to, handle, width <= c_mailbox.MOST_BLOCKS_WITH_LAYOUT))
+                self.graphs.append(Graph(up_to, handle, width == 1))
         except DeviceError as error:
             _counters.fall_back("standby kernel", error)
 

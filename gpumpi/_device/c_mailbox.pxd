@@ -1,5 +1,5 @@
 cdef extern from "gpumpi/_device/mailbox.h" nogil:
-    enum: WAITING, COPIED, GONE, MOST_BLOCKS_WITH_LAYOUT
+    enum: WAITING, COPIED, GONE
     void clear "clear_mailbox"(long long mailbox)
     void order "post_order"(long long mailbox, long long to, long long source, long long length)
     void describe "post_layout"(long long mailbox, long long piece)

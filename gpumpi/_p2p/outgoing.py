@@ -51,7 +51,6 @@ class Senders:
     unmatched_bytes: int
     matched_bytes: int
     starved: deque[Outgoing]
-    staggers: bool
 
     def __init__(self) -> None:
         self.chunks, self.starved = Numbered(), deque()
@@ -305,10 +304,6 @@ class Outgoing(Send):
         """Equal chunks, so that a length just past a multiple leaves no sliver."""
         if left <= most:
             return left
-        if _senders.staggers and left == self.buffer.nbytes:
-            return (most // 2 + 255) // 256 * 256
-        if _senders.staggers and left > most:
-            return most
         count: int = (left + most - 1) // most
         return min(most, (left // count + 256) // 256 * 256)
 

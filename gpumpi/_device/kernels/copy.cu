@@ -100,7 +100,7 @@ GPUMPI_INLINE Piece range_of(Piece piece, const i64 *span) {
 }
 
 /* One block listens to the host for all: the first to start, since the others may have to wait for its core. */
-extern "C" __global__ void __launch_bounds__(1024) stand_by(Mailbox *mailbox) {
+extern "C" __global__ void __launch_bounds__(512) stand_by(Mailbox *mailbox) {
     __shared__ i64 span[SPAN_WORDS];
     __shared__ i64 layout[FEW_WORDS];
     __shared__ bool listens;
@@ -109,8 +109,8 @@ extern "C" __global__ void __launch_bounds__(1024) stand_by(Mailbox *mailbox) {
         if (listens) mailbox->state = WAITING;
     }
     __syncthreads();
-    /* By the last threads, so that the first are free to listen. */
-    bool has_layout = gridDim.x <= MOST_BLOCKS_WITH_LAYOUT;
+    /* Only a lone block fetches the layout over PCIe: by its last threads, so that the first are free to listen. */
+    bool has_layout = gridDim.x == 1;
     for (unsigned i = blockDim.x - 1 - threadIdx.x; has_layout && i < FEW_WORDS; i += blockDim.x)
         layout[i] = ((const volatile i64 *)&mailbox->layout)[i];
     await_words(span, listens ? mailbox->span : relayed, !listens);

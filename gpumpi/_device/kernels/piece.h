@@ -75,9 +75,6 @@ typedef struct {
 
 enum { SPAN_WORDS = sizeof(Span) / 8, WAITING = 1, COPIED, GONE };
 
-/* A wider standby kernel takes only contiguous arrays: each block fetches the layout over PCIe. */
-enum { MOST_BLOCKS_WITH_LAYOUT = 4 };
-
 /* Pinned memory through which the host gives a span to the standby kernel. The kernel acts once no
  * word of the span is 0, so they may arrive in any order. Negative ones dismiss it. */
 typedef struct {

@@ -119,7 +119,7 @@ static void run_standby(Context *context, Index grid, Mailbox *mailbox, bool too
         Span span = {mailbox->span[0], mailbox->span[1], mailbox->span[2]};
         seen.layout = mailbox->layout;
         if (span.length > 0 && (seen.layout.axes || seen.layout.runs)) {
-            if (grid.x > MOST_BLOCKS_WITH_LAYOUT) crash("a wide standby kernel was given a layout", span.to, span.length);
+            if (grid.x > 1) crash("a wide standby kernel was given a layout", span.to, span.length);
             Piece range = range_of(seen.layout, (const i64 *)&span);
             translate(context, range);
             span.to += range.base - seen.layout.base, span.from = range.flat;

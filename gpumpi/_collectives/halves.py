@@ -9,7 +9,8 @@ from cython.cimports.gpumpi._collectives import c_combine
 from cython.cimports.gpumpi._collectives.c_reduction import Reduction
 from mpi4py import MPI
 
-NATIVE = {"f2": MPI.FLOAT16_T, "bf2": MPI.BFLOAT16_T}
+# On Open MPI 4.1, mpi4py's wheel has a `FLOAT16_T` that is not null, but whose handle is 0.
+NATIVE = {"f2": MPI.FLOAT16_T if MPI.FLOAT16_T.handle else MPI.DATATYPE_NULL, "bf2": MPI.BFLOAT16_T}
 OPERATIONS = (MPI.SUM, MPI.PROD, MPI.MIN, MPI.MAX)  # in the order of reduction.h
 stand_ins: dict[str, MPI.Datatype] = {}
 

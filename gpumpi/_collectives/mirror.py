@@ -58,7 +58,7 @@ def named_type(typecode: str) -> MPI.Datatype | None:
     # The same datatype as for a NumPy array, with which it may be reduced: LONG, say, and not INT64_T.
     if typecode[0] in "iu" and typecode[1:].isdigit():
         typecode = np.dtype(typecode).char
-    return MPI.BFLOAT16_T if typecode == "bf2" else MPI._typedict.get(typecode)
+    return halves.NATIVE.get(typecode, MPI._typedict.get(typecode))
 
 
 def _common_type(segments: Segments) -> MPI.Datatype:

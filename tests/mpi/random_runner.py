@@ -19,7 +19,8 @@ RING_TAG = 500
 
 
 def envelope_of(status):
-    return "cancelled" if status.Is_cancelled() else (status.source, status.tag, status.Get_count(mpi4py.MPI.BYTE))
+    """Not whether it was cancelled: MPICH over libfabric leaves that at random in the status of a probe."""
+    return status.source, status.tag, status.Get_count(mpi4py.MPI.BYTE)
 
 
 class Runner(StandInSteps):

@@ -3,7 +3,7 @@ from gpumpi._device.c_pieces cimport Piece, i64
 cdef extern from "gpumpi/_device/kernels/link.h" nogil:
     enum: SLOTS, GRAIN, SLOT_PREFIX, ACK_PITCH, MOST_LANES, MOST_LINKS, MOST_TRANSFERS, LINK_THREADS, EVERY_TAG
     enum: AWAITED, OPERAND, RESULT, LEADS, TRAILS, HOLLOW, INLINE_WORDS, SOLO_LOADS, SHARED_BYTES
-    enum: TOO_LONG, WRONG_TAG, DISAGREEMENT, OVERLAPPING_LAUNCHES, CLOSED, RANK_FAILED, PROXY_FAILED
+    enum: TOO_LONG, WRONG_TAG, DISAGREEMENT, OVERLAPPING_LAUNCHES, CLOSED, RANK_FAILED, PROXY_FAILED, OUT_OF_STEP
     ctypedef struct Header:
         pass
     ctypedef struct Counts:

@@ -19,6 +19,7 @@ ABORTS = {
     c_link.CLOSED: "the queue has been freed",
     c_link.RANK_FAILED: "a rank of the queue has failed, so its calls have been abandoned",
     c_link.PROXY_FAILED: "the MPI library has failed to carry the queue's messages",
+    c_link.OUT_OF_STEP: "the ranks have disagreed on a collective, and may be out of step: free the queue",
 }
 
 
@@ -93,6 +94,8 @@ class Status:
         status = cython.cast(cython.pointer(QueueStatus), self.address)
         if status.fault:
             error = self._describe_fault(rank)
+            if status.fault == c_link.DISAGREEMENT:  # another size may have taken another number of launches
+                self.abort(c_link.OUT_OF_STEP)
             status.fault = 0
             raise error
 

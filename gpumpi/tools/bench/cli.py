@@ -76,7 +76,7 @@ def _run(arguments: Sequence[str]) -> None:
     with together():
         if rank == 0:
             if job.queue is not None:
-                context["routes"] = [job.queue.route(peer) for peer in range(ranks)]
+                context["mode"], context["routes"] = options.mode, [job.queue.route(peer) for peer in range(ranks)]
                 print(f"# Mode {options.mode}; rank 0's routes: {', '.join(dict.fromkeys(context['routes']))}")
             elif options.benchmark.is_collective:
                 report.print_ways(ways)

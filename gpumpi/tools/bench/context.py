@@ -22,7 +22,7 @@ from gpumpi.tools.bench.memory import Memory
 
 RECORDED_VARIABLES = ("GPUMPI_", "UCX_", "CUDA_VISIBLE_DEVICES", "CUDA_MPS_")
 RECORDED_PROPERTIES = ("pciDomainID", "pciBusID", "pciDeviceID", "totalGlobalMem", "major", "minor")
-RECORDED_OPTIONS = ("memory", "iterations", "warmup", "window", "pieces", "offset", "validate", "protocol", "mode")
+RECORDED_OPTIONS = ("memory", "iterations", "warmup", "window", "pieces", "offset", "validate", "protocol")
 
 
 def describe(job: Job, command: Sequence[str]) -> dict[str, Any]:

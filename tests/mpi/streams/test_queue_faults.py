@@ -90,17 +90,17 @@ def test_message_out_of_order_is_reported_at_the_next_call(queue):
 
 
 @pytest.mark.parametrize("difference", ["size", "operation"])
-def test_ranks_that_disagree_on_a_collective(queue, difference):
+def test_ranks_that_disagree_on_a_collective(world, difference):
     if SIZE == 1:
         pytest.skip("needs two ranks")
-    count = 3000 if RANK or difference != "size" else 10
-    array = blank(4000, dtype="i4")
+    count = 300 if RANK or difference != "size" else 10
+    queue, array = gpumpi.on_stream(world), blank(4000, dtype="i4")
     queue.Allreduce(MPI.IN_PLACE, array[:count], MPI.SUM if RANK or difference == "size" else MPI.MAX)
     assert "disagree" in str(fault_of(queue))
     support.assert_holds(array[count:], blank(4000 - count, "host", "i4"))
-    array = device(np.ones(5))
-    queue.Allreduce(MPI.IN_PLACE, array)
-    check(queue, array, np.full(5, float(SIZE)))
+    with pytest.raises(gpumpi.QueueError, match="free the queue"):
+        queue.Barrier()
+    queue.Free()
 
 
 def test_request_stays_on_its_side_of_a_capture(queue):

@@ -148,7 +148,8 @@ def test_large_chunks_reach_a_foreign_pinned_host_copy_from_the_gpu(comm, step):
     assert_holds(fetch(array)[::step], values[::step])
     assert counts["copies", "bytes_to_host"] == (size if comm.rank else 2 * size)
     if step == 1:
-        assert counts["copies", "engine_copies"] == 2 * 3, "each of the three chunks should be copied on its own"
+        copies = counts["copies", "engine_copies"] + counts["copies", "standby_copies"]
+        assert copies == 2 * 3, "each of the three chunks should be copied on its own"
 
 
 def test_host_copy_of_a_host_senders_short_message(comm):

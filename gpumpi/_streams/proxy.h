@@ -77,8 +77,11 @@ static inline void wake_stream(const Carrier *carrier) {
     if (carrier->wakes) __atomic_store_n(&((QueueStatus *)carrier->status)->wake, 1, __ATOMIC_RELEASE);
 }
 
+/* After any other abort it goes on, since the peers may still wait for what is in the rings. */
+static inline int is_sound(const Carrier *carrier) { return ((QueueStatus *)carrier->status)->abort != PROXY_FAILED; }
+
 static inline int succeeds(const Carrier *carrier, int code) {
-    if (code) abort_queue(carrier->status, PROXY_FAILED);
+    if (code) ((QueueStatus *)carrier->status)->abort = PROXY_FAILED, abort_queue(carrier->status, PROXY_FAILED);
     return !code;
 }
 
@@ -144,14 +147,14 @@ static inline int carry_round(const Carrier *carrier) {
     CarriedLane *first = __atomic_load_n(&carrier->first, __ATOMIC_ACQUIRE);
     int moved = 0;
     for (CarriedLane *lane = first; lane; lane = lane->next)
-        while (lane->end.sends && !((QueueStatus *)carrier->status)->abort && send_run(carrier, lane)) moved = 1;
-    for (CarriedLane *lane = first; lane && !((QueueStatus *)carrier->status)->abort; lane = lane->next)
+        while (lane->end.sends && is_sound(carrier) && send_run(carrier, lane)) moved = 1;
+    for (CarriedLane *lane = first; lane && is_sound(carrier); lane = lane->next)
         moved |= lane->end.sends ? collect_sends(carrier, lane) : receive_run(carrier, lane);
     return moved;
 }
 
 static inline int is_finishing(const Carrier *carrier) {
-    return __atomic_load_n(&carrier->stopping, __ATOMIC_SEQ_CST) == FINISH && ((QueueStatus *)carrier->status)->abort != PROXY_FAILED;
+    return __atomic_load_n(&carrier->stopping, __ATOMIC_SEQ_CST) == FINISH && is_sound(carrier);
 }
 
 /* No request may outlive its ring. Meanwhile the peers discard what is still sent to them. */

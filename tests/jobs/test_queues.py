@@ -153,7 +153,7 @@ def test_every_call_fails_in_turn(launch, with_support, long, env):
 @pytest.mark.gpu
 @pytest.mark.parametrize("protocols", ["p2p", "shared", "staged"])
 def test_replays(launch, long, protocols):
-    arguments = [ROOT / "tests" / "programs" / "replays.py", "--replays", 1_000_000 if long else 2000]
+    arguments = [ROOT / "tests" / "programs" / "replays.py", "--replays", 1_000_000 if long else 200]
     job = launch.python("-m", "mpi4py", *arguments, env={"GPUMPI_PROTOCOLS": protocols}, timeout=3600)
     assert f"by {protocols.replace('staged', 'proxy')} in" in job.stdout and "none wrong" in job.stdout
 

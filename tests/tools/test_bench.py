@@ -346,7 +346,7 @@ ROWS_OF_PROGRAMS = {
         "footprint.py --sizes 64K,1M --pair-sizes 1K,64K": 3,
         "host_copy.py --size 300K -i 1": 4,
         "outstanding.py --requests 2,5 --messages 1": 4,
-        "idle.py --seconds 0.02": 4,
+        "idle.py --seconds 0.02": 5,
         "backlog.py --messages 3,30": 2,
         "habits.py --large 1M -i 1": 7,
         "stand_ins.py --sizes 16K -i 1": 6,

@@ -40,6 +40,8 @@ struct Block {
     unsigned awaited; /* transfers that have not finished */
     unsigned ceiling; /* the number of fragments that no operand or trailing transfer may exceed in this round */
     bool moves, stopped, reported;
+    bool counted;       /* among the finished lanes */
+    unsigned all_count; /* what their count will be when it includes all of this launch's */
 };
 static_assert(sizeof(Block) <= 8 * BLOCK_WORDS, "");
 
@@ -64,7 +66,7 @@ struct Lane {
     METHOD volatile i64 *header_of(const LinkEnd &link, u64 fragment) const {
         return REACH(volatile i64, header_at(link.ring, blockIdx.x, fragment), sizeof(Header));
     }
-    METHOD unsigned claim() const { return atomicCAS((unsigned *)&memory().state, order.resumes, LANE_RUNNING); }
+    METHOD unsigned claim() const { return atomicCAS(&memory().state, order.resumes, LANE_RUNNING); }
     METHOD int room(const Window &window) const { return SLOTS - (int)(window.counts.fragments - window.counts.acknowledged); }
 
     /* Fragment `index` of a message of that size and stripe, at an entry of its link's window. */

@@ -2,7 +2,7 @@
  *
  * A link carries messages one way between two ranks. It has a lane for each block of the kernel, and a lane is a ring
  * of slots. Every message puts a stripe of its bytes through every lane, as the same number of fragments in each, so
- * no block ever has to hear from another block of its own rank. */
+ * no block needs another block of its own rank to match or move it. */
 #ifndef GPUMPI_LINK_H
 #define GPUMPI_LINK_H
 
@@ -100,7 +100,8 @@ typedef struct {
 enum { LANE_FREE, LANE_RUNNING };
 
 typedef struct {
-    i64 state;
+    unsigned state;
+    unsigned finished_lanes; /* only the first lane's, counted over all launches that leave transfers unfinished */
     Advance saved[MOST_TRANSFERS];
 } LaneMemory;
 

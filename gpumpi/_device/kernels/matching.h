@@ -201,9 +201,22 @@ struct Matching : Lane {
         block().reported = false;
     }
 
+    /* A peer's lane may need this one's other transfers while another lane keeps the launch alive. If this one left
+     * them, each rank could have a lane that has gone and one that waits. So they advance until every lane has finished. */
+    METHOD bool has_finished() const {
+        if (block().awaited || !order.suspends) return !block().awaited;
+        bool all_have = false;
+        if (threadIdx.x == 0) {
+            unsigned *count = &REACH(LaneMemory, order.lane_memory, sizeof(LaneMemory))->finished_lanes;
+            if (!block().counted) block().counted = true, block().all_count = (atomicAdd(count, 1) / gridDim.x + 1) * gridDim.x;
+            all_have = (int)(*(volatile unsigned *)count - block().all_count) >= 0;
+        }
+        return __syncthreads_or(all_have);
+    }
+
     /* Plans the next round in which anything moves. False if the launch is over. */
     METHOD bool find_work(bool first) const {
-        if (!first && order.waits && !block().awaited) return false;
+        if (!first && order.waits && has_finished()) return false;
         for (unsigned idle = 1;; idle++, let_others_run()) {
             if (threadIdx.x == 0 && idle % IDLE_ROUNDS == 0) report_wait();
             if (__syncthreads_or(poll() || (threadIdx.x == 0 && block().stopped))) {
@@ -212,7 +225,7 @@ struct Matching : Lane {
                 if (block().moves) return true;
                 end_round(), commit();
             }
-            if (!order.waits || !block().awaited) return false;
+            if (!order.waits || has_finished()) return false;
         }
     }
 

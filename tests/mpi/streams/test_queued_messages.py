@@ -112,6 +112,17 @@ def test_pending_requests_advance_during_other_calls(queue, graph):
     check(queue, second, pattern(size, LEFT))
 
 
+def test_lane_that_has_finished_still_serves_pending_sends(queue):
+    """Lanes overtake each other, so a rank's receive is over in one lane while its send is not."""
+    size = ring_bytes(queue) + 9000
+    source, target = device(pattern(size, RANK)), blank(size)
+    for _ in range(60):
+        send = queue.Isend(source, RIGHT)
+        queue.Recv(target, LEFT)
+        send.Wait()
+    check(queue, target, pattern(size, LEFT))
+
+
 def test_persistent_requests(queue):
     source, target = blank(5000), blank(5000)
     requests = [queue.Recv_init(target, LEFT, 4), queue.Send_init(source, RIGHT, 4)]

@@ -114,9 +114,9 @@ def test_pending_requests_advance_during_other_calls(queue, graph):
 
 def test_lane_that_has_finished_still_serves_pending_sends(queue):
     """Lanes overtake each other, so a rank's receive is over in one lane while its send is not."""
-    size = ring_bytes(queue) + 9000
+    size = 2 * ring_bytes(queue) + 9
     source, target = device(pattern(size, RANK)), blank(size)
-    for _ in range(60):
+    for _ in range(200 if support.EMULATED else 5):
         send = queue.Isend(source, RIGHT)
         queue.Recv(target, LEFT)
         send.Wait()

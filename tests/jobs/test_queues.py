@@ -131,6 +131,8 @@ def test_freed_queues_give_their_memory_back(run):
                 graph.launch(stream)
                 queue.Free()
             from gpumpi._streams.lifetime import queues
+            # CUDA reports the end of a graph on a thread of its own, some time later.
+            support.until(lambda: queues.release_retired() or len(queues.retired) <= 4)
             return len(queues.retired), cupy.cuda.runtime.memGetInfo()[0]
 
         (_, before), (retired, after) = free_memory_after(4), free_memory_after(12)

@@ -1,6 +1,7 @@
 """Choosing among the NVRTCs that are installed."""
 
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -49,3 +50,12 @@ def test_the_error_names_the_extra_that_would_do(install, architecture, driver, 
     install(13)
     with pytest.raises(DeviceError, match=message):
         compiler.image_of("copy.cu", architecture, driver)
+
+
+def test_the_builtins_beside_a_wheels_library_are_loaded_before_it(monkeypatch, tmp_path):
+    loaded, builtins = [], tmp_path / "libnvrtc-builtins.so.13.0"
+    builtins.touch()
+    monkeypatch.setattr(nvrtc.ctypes, "CDLL", lambda path: loaded.append(str(path)) or Mock())
+    monkeypatch.setattr(nvrtc.Nvrtc, "call", Mock())
+    nvrtc.Nvrtc(str(tmp_path / "libnvrtc.so.13"))
+    assert loaded == [str(builtins), str(tmp_path / "libnvrtc.so.13")]

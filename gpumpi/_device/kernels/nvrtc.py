@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
+from pathlib import Path
 
 from gpumpi._device.cuda import DeviceError
 
@@ -13,6 +14,9 @@ OLDEST_MAJOR = 12
 
 class Nvrtc:
     def __init__(self, path: str) -> None:
+        # NVRTC asks for these by name at its first compilation, and some of NVIDIA's wheels do not look beside it.
+        for builtins in Path(path).parent.glob("libnvrtc-builtins.so.*") if "/" in path else ():
+            ctypes.CDLL(builtins)
         self.library = ctypes.CDLL(path)
         self.library.nvrtcGetErrorString.restype = ctypes.c_char_p
         major, minor, count = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()

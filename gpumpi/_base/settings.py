@@ -129,7 +129,7 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
 def report_briefly_in_tools() -> None:
     """The package reads its settings before a tool's `main` starts, so `main` cannot catch the error."""
     program = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-m"] else os.path.basename("".join(sys.argv[:1]))
-    if tool := re.fullmatch(r"gpumpi(?:-|\.tools\.)(bench|info|tune)", program):
+    if tool := re.fullmatch(r"gpumpi(?:-|\.tools\.)(bench|check|info|tune)", program):
 
         def report(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
             if isinstance(error, SettingError):

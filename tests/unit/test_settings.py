@@ -105,8 +105,9 @@ def test_every_field_has_its_variable():
         ("bench", {"GPUMPI_CHUNK_SIZE": "big"}, "GPUMPI_CHUNK_SIZE='big': expected a size"),
         ("info", {"GPUMPI_PROFILE": "missing.toml"}, "the profile missing.toml cannot be used"),
         ("tune", {"GPUMPI_PROTOCOL": "p2p"}, "did you mean GPUMPI_PROTOCOLS?"),
+        ("check", {"GPUMPI_COLLECTIVES": "cpu"}, "GPUMPI_COLLECTIVES='cpu'"),
     ],
-    ids=["bench", "info", "tune"],
+    ids=["bench", "info", "tune", "check"],
 )
 def test_tools_report_it_in_one_line(launch, tool, env, cause):
     # As the installed command does it.

@@ -4,7 +4,6 @@
 import cython
 from cython.cimports.gpumpi._collectives import c_roles
 
-from gpumpi._base.counters import counters
 from gpumpi._base.settings import settings
 from gpumpi._buffers.buffer import Buffer
 from gpumpi._collectives.limits import Limits, limits
@@ -12,7 +11,6 @@ from gpumpi._collectives.plan import Plan, Side
 from gpumpi._copying.copier import Copier
 from gpumpi._core.job import Job, job
 from gpumpi._core.operation import Group, Operation
-from gpumpi._device.cuda import DeviceError
 from gpumpi._device.gpu import Gpu
 from gpumpi._memory.pool import Pool, Slot
 from gpumpi._memory.pools import Pools, pools
@@ -108,14 +106,9 @@ class Exposer:
         if slot is None:
             return False
         slot.region.pin(gpu)
-        if slot.region.handle is None:
-            try:
-                slot.region.handle = gpu.export(slot.region.address)
-            except DeviceError as error:
-                _outbox.refusal = error.args[0]
-                counters.fall_back("p2p", error)
-                slot.release()
-                return False
+        if not _outbox.export(slot.region, gpu):
+            slot.release()
+            return False
         side.slot, side.region = slot, slot.region
         return True
 

@@ -29,6 +29,7 @@ _specs: Specs = specs
 _plans: TypePlans = type_plans
 _poster: Poster = poster
 _pools: Pools = pools
+_IN_PLACE: object = MPI.IN_PLACE
 
 # Equal blocks; counts and displacements; those and a datatype for each block.
 Form = Literal["", "v", "w"]
@@ -51,6 +52,11 @@ class Use:
     ) -> None:
         self.name, self.reads, self.writes = name, reads, writes
         self.blocks, self.form, self.absent = blocks, form, absent
+
+
+def is_in_place(spec: Any) -> bool:
+    """mpi4py also takes `None` for it, and `[MPI.IN_PLACE, datatype]`."""
+    return spec is None or _specs.array_of(spec) is _IN_PLACE
 
 
 @functools.cache

@@ -4,14 +4,8 @@ from typing import Any
 
 from mpi4py import MPI
 
-from gpumpi._buffers.spec import specs
-from gpumpi._collectives.mirror import Form, Use
+from gpumpi._collectives.mirror import Form, Use, is_in_place
 from gpumpi._collectives.staging import Staging
-
-
-def is_in_place(spec: Any) -> bool:
-    """mpi4py also takes `None` for it, and `[MPI.IN_PLACE, datatype]`."""
-    return spec is None or specs.array_of(spec) is MPI.IN_PLACE
 
 
 class Roles:

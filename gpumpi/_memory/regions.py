@@ -185,6 +185,10 @@ def open_segment(handle: bytes, size: int) -> HostRegion:
         os.close(descriptor)
 
 
+# A smaller allocation would share its block with the user's, and a peer would map those with it.
+SMALLEST_EXPORT = 2 << 20
+
+
 def device_region(gpu: Gpu, size: int) -> DeviceRegion:
     region = DeviceRegion()
     region.address, region.size, region.gpu, region.identity = gpu.allocate(size), size, gpu, next(identities)

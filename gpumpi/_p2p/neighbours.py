@@ -26,8 +26,6 @@ _control: Control = control
 _copiers: Copiers = copiers
 _peers: Peers = peers
 PATTERN_SIZE = 64 << 10
-# A smaller allocation would share its block with the user's, and a peer would map those with it.
-PATTERN_ALLOCATION = 2 << 20
 LOST_DATA = "copies between the two GPUs lose data, as under an IOMMU"
 
 
@@ -49,7 +47,7 @@ class Neighbours:
             return None
         data: bytes = pattern_of(gpu.identity)
         try:
-            region: Region = regions.device_region(gpu, PATTERN_ALLOCATION)
+            region: Region = regions.device_region(gpu, regions.SMALLEST_EXPORT)
             self.patterns.append(region)
             gpu.copy_and_wait(region.address, cython.cast(cython.longlong, cython.cast(cython.p_char, data)), len(data))
             region.handle = gpu.export(region.address)
@@ -104,7 +102,7 @@ class Neighbours:
                 chunk.unreachable = True
                 return "the sender's GPU has no test pattern"
             try:
-                region: Region = regions.open_allocation(gpu, handle, PATTERN_ALLOCATION)
+                region: Region = regions.open_allocation(gpu, handle, regions.SMALLEST_EXPORT)
             except DeviceError as error:
                 chunk.unreachable = not isinstance(error, HeldBack)
                 return error.args[0]

@@ -7,17 +7,14 @@ from mpi4py import MPI
 
 from gpumpi._buffers.buffer import Buffer
 from gpumpi._buffers.datatypes import type_plans
-from gpumpi._buffers.spec import Specs, specs
 from gpumpi._collectives.elements import ELEMENTS, kernel_codes
-from gpumpi._collectives.mirror import Mirror, Use
+from gpumpi._collectives.mirror import Mirror, Use, is_in_place
 from gpumpi._library.calls import Mpi, mpi
 from gpumpi._streams.algorithms import Algorithms, part_of
 from gpumpi._streams.call import Call, with_known_stream
 from gpumpi._streams.sequencer import Sequencer
 
-_specs: Specs = specs
 _mpi: Mpi = mpi
-_IN_PLACE: object = MPI.IN_PLACE
 _Op: type = MPI.Op
 # In the order of status.py's names.
 BARRIER, BCAST, REDUCE, ALLREDUCE, REDUCE_SCATTER, ALLGATHER, ALLTOALL = range(7)
@@ -29,10 +26,6 @@ _REDUCE_SCATTER: int = REDUCE_SCATTER
 _ALLGATHER: int = ALLGATHER
 _NO_REDUCTION: tuple[int, int] = (ELEMENTS.index("i4"), 0)  # a barrier sums none of these
 _codes: dict[object, tuple[int, int]] = {}  # by an array's `dtype` and the operation
-
-
-def _is_in_place(spec: object) -> bool:
-    return spec is None or _specs.array_of(spec) is _IN_PLACE
 
 
 def _mirror(spec: object, writable: bool, blocks: int, form: Any, reduces: bool) -> Mirror:
@@ -105,7 +98,7 @@ class Collectives:
         self.call.enter(sequencer)
 
     def _reduce(self, sequencer: Sequencer, kind: int, sendbuf: object, recvbuf: object, op: object, root: int) -> None:
-        in_place: bool = _is_in_place(sendbuf)
+        in_place: bool = is_in_place(sendbuf)
         blocks: int = self.size if kind == _REDUCE_SCATTER else 1
         target: Buffer | None = None
         if kind != _REDUCE or self.rank == root:
@@ -127,7 +120,7 @@ class Collectives:
 
     def _exchange(self, sequencer: Sequencer, kind: int, sendbuf: object, recvbuf: object, varying: bool) -> None:
         outgoing: list[Buffer]
-        in_place: bool = _is_in_place(sendbuf)
+        in_place: bool = is_in_place(sendbuf)
         incoming: list[Buffer] = self._blocks(recvbuf, True, self.size, varying)
         if kind == _ALLGATHER:
             outgoing = [incoming[self.rank] if in_place else self._blocks(sendbuf, False, 1, False)[0]] * self.size

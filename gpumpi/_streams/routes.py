@@ -4,7 +4,6 @@ The rings of a node are made and mapped with the queue, so that no later call ha
 proxy are made at their first use.
 """
 
-import hashlib
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ from gpumpi._device.cuda import DeviceError
 from gpumpi._device.gpu import Gpu, PieceList
 from gpumpi._memory import regions
 from gpumpi._memory.regions import Region
-from gpumpi._p2p.neighbours import LOST_DATA
+from gpumpi._p2p.neighbours import LOST_DATA, pattern_of
 from gpumpi._p2p.peers import peers
 from gpumpi._streams.proxy import Proxy
 from gpumpi._streams.status import Status
@@ -29,9 +28,8 @@ from gpumpi._streams.table import GRAIN, MOST_LANES, SLOTS, Geometry, Link
 SHAPES = {"p2p": (MOST_LANES, 16 * GRAIN), "shared": (16, 16 * GRAIN), "proxy": (4, 40 * GRAIN)}
 # The slots shrink so that a rank's rings for messages take no more, and those for collectives as much again.
 RING_BUDGET = 12 * MIB
-# A smaller allocation would share its block with the user's, and a peer would map those with it.
-SMALLEST_EXPORT = 2 * MIB
-PATTERN_SIZE = 4096
+PATTERN_SIZE = 4096  # which the smallest ring can hold
+PATTERN = np.frombuffer(pattern_of(0), np.uint8, PATTERN_SIZE)
 
 
 class Member(NamedTuple):
@@ -144,7 +142,7 @@ class Routes:
 
         def make() -> None:
             if route == "p2p":
-                arena = self.zeroed(max(size, SMALLEST_EXPORT))
+                arena = self.zeroed(max(size, regions.SMALLEST_EXPORT))
                 arena.handle = self.gpu.export(arena.address)
             else:
                 self.owned.append(arena := regions.shared_region(size))
@@ -171,15 +169,12 @@ class Routes:
         index = self.index[other] - (self.index[other] > self.index[owner])
         return self.arenas[owner].address + (2 * index + collective) * self.geometry.link_bytes
 
-    def pattern(self) -> np.ndarray:
-        return np.frombuffer(hashlib.shake_128(b"gpumpi").digest(PATTERN_SIZE), np.uint8)
-
     def write_patterns(self) -> None:
         """A handle may open though a kernel's stores through it go astray."""
-        gpu, pattern, pieces, source = self.gpu, self.pattern(), PieceList(), Buffer()
+        gpu, pieces, source = self.gpu, PieceList(), Buffer()
         for other in self.statuses:
             source.set_contiguous(self.unit(self.rank, other, True) + self.geometry.header_bytes, PATTERN_SIZE)
-            gpu.copy_and_wait(source.address, pattern.ctypes.data, PATTERN_SIZE)
+            gpu.copy_and_wait(source.address, PATTERN.ctypes.data, PATTERN_SIZE)
             source.append_to(
                 pieces, 0, PATTERN_SIZE, self.unit(other, self.rank, False) + self.geometry.header_bytes, True
             )
@@ -191,7 +186,7 @@ class Routes:
         for other in self.statuses:
             address = self.unit(self.rank, other, False) + self.geometry.header_bytes
             self.gpu.copy_and_wait(found.ctypes.data, address, PATTERN_SIZE)
-            if not np.array_equal(found, self.pattern()):
+            if not np.array_equal(found, PATTERN):
                 raise DeviceError(LOST_DATA)
 
     def make_own_memory(self) -> None:

@@ -28,9 +28,8 @@ _counters: Counters = counters
 _TOO_SHORT_FOR_A_LAUNCH: int = 3000
 _ELEMENT_SIZES: list[int] = [int(re.findall(r"\d+", name)[0]) + 4 * name.endswith("pair") for name in ELEMENTS]
 _MOST_TRIES: int = 256
-# The rest of what a launch can hold is for a collective.
-_MOST_PENDING: int = 1024
-_MOST_PENDING_LINKS: int = 128
+_MOST_PENDING: int = c_link.MOST_PENDING
+_MOST_PENDING_LINKS: int = 128  # with a collective's, their windows just fit a block's shared memory
 
 
 class Tail:

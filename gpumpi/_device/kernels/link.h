@@ -14,8 +14,8 @@ enum {
     SLOT_PREFIX = 128, /* in front of each slot, for the proxy */
     ACK_PITCH = 32,
     MOST_LANES = 64,
-    MOST_LINKS = 192, /* in one launch */
-    MOST_TRANSFERS = 1088,
+    MOST_PENDING = 1024,
+    MOST_TRANSFERS = MOST_PENDING + 64, /* in one launch, which may hold a collective too */
     LINK_THREADS = 512,
     EVERY_TAG = -1,
 };

@@ -60,20 +60,23 @@ class Outbox(ThroughIpc):
         slot: Slot | None = _pools.outbox(gpu).acquire(chunk.length, gpu)
         if slot is None:
             return False
-        if slot.region.refused_by is not None and chunk.peer.rank in slot.region.refused_by:
+        refused: bool = slot.region.refused_by is not None and chunk.peer.rank in slot.region.refused_by
+        if refused or not self.export(slot.region, gpu):
             slot.release()
             return False
-        if slot.region.handle is None:
-            try:
-                slot.region.handle = gpu.export(slot.region.address)
-            except DeviceError as error:
-                self.refusal = error.args[0]
-                _counters.fall_back("p2p", error)
-                slot.release()
-                return False
         chunk.occupy(slot)
         chunk.region = slot.region
         return True
+
+    def export(self, region: Region, gpu: Gpu) -> bool:
+        """Whether it has a handle now."""
+        if region.handle is None:
+            try:
+                region.handle = gpu.export(region.address)
+            except DeviceError as error:
+                self.refusal = error.args[0]
+                _counters.fall_back("p2p", error)
+        return region.handle is not None
 
     def count_message(self) -> None:
         self.sent.messages += 1

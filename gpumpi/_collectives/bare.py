@@ -22,6 +22,7 @@ from gpumpi._collectives.exposure import gather_in_stream_order
 from gpumpi._collectives.methods import Method
 from gpumpi._collectives.mirror import element_type
 from gpumpi._collectives.plan import Plan, plan_for, side_of
+from gpumpi._collectives.sequence import Sequence
 from gpumpi._copying.standby import Standby
 from gpumpi._core.job import Job, job
 from gpumpi._core.operation import Group
@@ -183,7 +184,7 @@ class Bare(Group):
             plan.reduce(source, self.received if self._gets_result() else None, self.element.size, None)
         return plan
 
-    def stage(self, comm: object) -> None:
+    def stage(self, comm: object, sequence: Sequence) -> None:
         """Has the library make the call on packed copies in host memory."""
         sent: Buffer | None = self.sent
         received: Buffer | None = self.received
@@ -204,6 +205,7 @@ class Bare(Group):
             _progress.leave()
             try:
                 self._call(comm, self.slot.address, self.slot.address + skip)
+                sequence.leave_library()
             finally:
                 _progress.enter()
             if received is not None and self._gets_result():

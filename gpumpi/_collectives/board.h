@@ -3,9 +3,12 @@
 #include "gpumpi/_p2p/ring.h"
 
 /* What a vote comes to. Those that every rank must have been in favour of fit in two bits. */
-enum { UNDECIDED, AGREED, MISMATCHED, SPOILED, DECLINED };
+enum { UNDECIDED, AGREED, MISMATCHED, SPOILED, GIVEN_UP, DECLINED };
 /* Any other stance is the digest of a call that the rank wants to run on the GPU. */
 enum { AGAINST, UNREADABLE, LEAST_DIGEST };
+/* Marks that a rank adds to its stance: it is about to give up on absent ranks; it has; it is back from the library's
+ * call; and it is then ready to vote again. */
+enum { WITHDRAWING = 1, WITHDRAWN = 2, RETURNED = 4, ATTENDS = 8, MARKS_FROM_BIT = 60 };
 /* The stages of a run, and what may go wrong in it. */
 enum { READY_STAGE = 1, MAPPED_STAGE, DONE_STAGE, STAGES };
 enum { FAILED = 1, TOO_LONG = 2, OUT_OF_REACH = 4, NEVER_IN_REACH = 8 };
@@ -81,6 +84,25 @@ static inline void cast_vote(long long address, long long number, long long stan
     STORE(line->number, number);
 }
 
+/* Every later vote is then declined, and waits for nobody. */
+static inline void cast_last_vote(long long address) { cast_vote(address, 1LL << 60, AGAINST); }
+
+static inline void toggle_marks(long long address, unsigned long long marks) {
+    BoardLine *line = (BoardLine *)address;
+    STORE(line->stances[line->number & 1], line->stances[line->number & 1] ^ marks << MARKS_FROM_BIT);
+}
+
+/* So that a rank that withdraws and one that votes cannot both miss the other's word. */
+static inline void order_store_before_loads(void) { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+
+/* Negative if the rank has not cast that vote. One that has gone far on has returned. */
+static inline int marks_on(long long address, long long name, long long number) {
+    BoardLine *line = (BoardLine *)address;
+    long long before = LOAD(line->number), stance = LOAD(line->stances[number & 1]), after = LOAD(line->number);
+    if (LOAD(line->name) != name || after > number + 1) return RETURNED;
+    return before < number ? -2 : (unsigned long long)stance >> MARKS_FROM_BIT | RETURNED * (before > number);
+}
+
 static inline void record_outcome(long long address, long long number, long long outcome) {
     STORE(((BoardLine *)address)->unanimous, 4 * number + outcome);
 }
@@ -93,7 +115,10 @@ static inline int read_vote(long long address, long long name, long long number,
     if (LOAD(line->name) != name) return DECLINED;
     if (before < number) return UNDECIDED;
     if (after > number) return unanimous / 4 == number ? unanimous % 4 : DECLINED;
+    int marks = (unsigned long long)stance >> MARKS_FROM_BIT;
+    stance &= (1LL << MARKS_FROM_BIT) - 1;
     if (stance == AGAINST) return DECLINED;
+    if (marks & (WITHDRAWING | WITHDRAWN)) return marks & WITHDRAWN ? GIVEN_UP : UNDECIDED;
     return stance == UNREADABLE ? SPOILED : stance == own ? AGREED : MISMATCHED;
 }
 

@@ -39,6 +39,7 @@ class Board(Ballot):
     number: int  # of the latest vote
     run: int  # the calls so far that were agreed on and have begun
     stage: int  # of that run
+    has_stopped: bool  # voting, for good
     out_of_reach: bool  # some rank cannot map another's device memory
 
     def __init__(self, team: Team, name: int) -> None:
@@ -54,7 +55,7 @@ class Board(Ballot):
     def cast(self, method: Method, stance: int) -> None:
         self.number += 1
         self.stance = stance
-        if self.own:
+        if self.own and not self.has_stopped:
             c_board.cast_vote(self.own, self.number, stance)
 
     def _vote_of(self, rank: int) -> int:
@@ -67,19 +68,50 @@ class Board(Ballot):
             return c_board.read_vote(line, self.name, self.number, self.stance)
         return c_board.DECLINED if line else c_board.UNDECIDED
 
-    def outcome(self) -> int:
+    def _tally(self) -> int:
         rank: int
         worst: int = c_board.AGREED
         complete: bool = True
         for rank in range(self.team.size):
             vote: int = self._vote_of(rank)
             worst, complete = max(worst, vote), complete and vote != c_board.UNDECIDED
-        if worst == c_board.DECLINED:
-            return worst
-        if not complete:
-            return c_board.UNDECIDED
-        c_board.record_outcome(self.own, self.number, worst)
-        return worst
+        return worst if complete or worst >= c_board.GIVEN_UP else c_board.UNDECIDED
+
+    def outcome(self) -> int:
+        outcome: int = self._tally()
+        if c_board.UNDECIDED < outcome < c_board.GIVEN_UP:
+            # A rank that was read first may have withdrawn before the last one voted.
+            c_board.order_store_before_loads()
+            outcome = self._tally()
+        if c_board.UNDECIDED < outcome < c_board.GIVEN_UP:
+            c_board.record_outcome(self.own, self.number, outcome)
+        return outcome
+
+    def common_marks(self) -> int:
+        """Those that every rank has on its stance; or a negative number, unless all have voted."""
+        rank: int
+        common: int = c_board.RETURNED | c_board.ATTENDS
+        for rank in range(self.team.size):
+            self._vote_of(rank)
+            marks: int = c_board.marks_on(self.lines[rank], self.name, self.number) if self.lines[rank] > 0 else -2
+            if marks < 0:
+                return marks
+            common &= marks
+        return common
+
+    def withdraw(self) -> None:
+        """Gives up on the ranks that have not voted, unless they do so at this very moment."""
+        c_board.toggle_marks(self.own, c_board.WITHDRAWING)
+        c_board.order_store_before_loads()
+        c_board.toggle_marks(self.own, c_board.WITHDRAWING | c_board.WITHDRAWN * (self.common_marks() < 0))
+
+    def mark_return(self, attends: bool) -> None:
+        if self.own:
+            c_board.toggle_marks(self.own, c_board.RETURNED | c_board.ATTENDS * attends)
+
+    def stop(self) -> None:
+        self.has_stopped = True
+        c_board.cast_last_vote(self.own)
 
     def awaits_rank_in_barrier(self) -> bool:
         """Whether a rank has entered this rank's next barrier without casting the vote that is open."""

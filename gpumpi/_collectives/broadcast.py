@@ -20,6 +20,7 @@ from gpumpi._core.job import job
 from gpumpi._core.progress import progress
 from gpumpi._core.schedule import Schedule
 from gpumpi._core.team import MOST_TEAMS, Team
+from gpumpi._device.cuda import DeviceError
 from gpumpi._p2p.arrivals import control_inbox
 from gpumpi._p2p.matching import Communicator, communicators
 from gpumpi._p2p.peers import peers
@@ -86,12 +87,16 @@ def broadcast(comm: MPI.Comm, spec: Any, root: Any, stream: object) -> bool:
     """False if it is left to the ordinary mechanism."""
     if not job.tokens or comm.Is_inter() or comm.size < 2 or root not in range(comm.size):
         return False
-    buffer = specs.describe(spec, comm.rank != root, stream)
     communicator = communicators.get(comm)
-    if buffer.nbytes < SMALLEST or not communicator.is_within_world():
-        return False
-    buffer.refuse_capture()
-    way = np.array([choose(communicator, buffer) if comm.rank == root else 0])
+    try:
+        buffer = specs.describe(spec, comm.rank != root, stream)
+        if buffer.nbytes < SMALLEST or not communicator.is_within_world():
+            return False
+        buffer.refuse_capture()
+        way = np.array([choose(communicator, buffer) if comm.rank == root else 0])
+    except DeviceError:
+        sequences.get(comm).expect_repeat()
+        raise
     Bcast(comm, way, root)
     if way[0] == ORDINARY:
         return False

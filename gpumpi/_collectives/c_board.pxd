@@ -1,7 +1,8 @@
 ctypedef long long i64
 
 cdef extern from "gpumpi/_collectives/board.h":
-    enum: UNDECIDED, AGREED, MISMATCHED, SPOILED, DECLINED, AGAINST, UNREADABLE, LEAST_DIGEST
+    enum: UNDECIDED, AGREED, MISMATCHED, SPOILED, GIVEN_UP, DECLINED, AGAINST, UNREADABLE, LEAST_DIGEST
+    enum: WITHDRAWING, WITHDRAWN, RETURNED, ATTENDS
     enum: READY_STAGE, MAPPED_STAGE, DONE_STAGE, FAILED, TOO_LONG, OUT_OF_REACH, NEVER_IN_REACH
     enum: MOST_EDGES, NOTICES, BOARD_LINES
     ctypedef struct RegionRecord:
@@ -21,6 +22,10 @@ cdef extern from "gpumpi/_collectives/board.h":
     i64 find_line(i64 ring, i64 name)
     i64 claim_line(i64 ring, i64 index, i64 name, int team)
     void cast_vote(i64 line, i64 number, i64 stance)
+    void cast_last_vote(i64 line)
+    void toggle_marks(i64 line, i64 marks)
+    void order_store_before_loads()
+    int marks_on(i64 line, i64 name, i64 number)
     void record_outcome(i64 line, i64 number, i64 outcome)
     int read_vote(i64 line, i64 name, i64 number, i64 own)
     void reach_stage(i64 line, i64 run, int stage, int trouble, int notice)

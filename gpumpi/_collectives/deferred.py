@@ -62,12 +62,12 @@ class Deferred(Execution):
         if outcome == c_board.AGREED:
             self.sequence.enqueue(self, self.sequence.running)
             self._drop_staging()
-        elif outcome == c_board.DECLINED:
+        elif outcome >= c_board.GIVEN_UP:
             counters.leave_to_library("another rank has declined")
             self.phase = _AWAITING_STREAMS
         elif outcome != c_board.UNDECIDED:
             self._give_up(failure_of(outcome, self.name))
-        return outcome != c_board.DECLINED and outcome != c_board.UNDECIDED
+        return c_board.UNDECIDED < outcome < c_board.GIVEN_UP
 
     def _post(self) -> bool:
         staging: Staging | None = self.staging

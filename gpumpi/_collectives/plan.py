@@ -215,6 +215,13 @@ class Plan:
     def larger_side(self) -> int:
         return max(self.source.nbytes, self.target.nbytes)
 
+    def synchronises(self) -> bool:
+        """Whether no rank can finish the call before all have begun it."""
+        role: int = self.method.role
+        if self.sizes is not None:
+            return min(self.sizes) > 0
+        return self.block > 0 and role in (c_roles.ALLREDUCE, c_roles.ALLGATHER, c_roles.ALLTOALL)
+
     def digest(self) -> int:
         """Of what every rank's call must have in common."""
         digest: int = _mixed(
@@ -225,7 +232,7 @@ class Plan:
         if self.sizes is not None:
             for size in self.sizes:
                 digest = _mixed(digest, size)
-        return digest + c_board.LEAST_DIGEST
+        return (digest >> 3) + c_board.LEAST_DIGEST  # which leaves room for the marks
 
 
 def _mixed(digest: int, value: int) -> int:

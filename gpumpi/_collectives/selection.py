@@ -15,14 +15,13 @@ from gpumpi._collectives.bare import Bare
 from gpumpi._collectives.deferred import Deferred
 from gpumpi._collectives.execution import Execution, failure_of
 from gpumpi._collectives.exposure import Exposer, exposer
-from gpumpi._collectives.limits import Limits, limits
+from gpumpi._collectives.limits import PATIENCE, Limits, limits
 from gpumpi._collectives.methods import Method
-from gpumpi._collectives.mirror import Mirror, Use
+from gpumpi._collectives.mirror import Mirror, Use, is_in_place
 from gpumpi._collectives.persistent import PersistentOnGpu, Repeated, StagedPersistent, library
 from gpumpi._collectives.plan import Plan, Unsuited
 from gpumpi._collectives.proposals import Proposal
-from gpumpi._collectives.roles import is_in_place
-from gpumpi._collectives.sequence import Sequence, Sequences, sequences
+from gpumpi._collectives.sequence import MerelyLate, Sequence, Sequences, sequences
 from gpumpi._collectives.staging import Staging
 from gpumpi._core.completion import completion
 from gpumpi._core.job import Job, job
@@ -45,12 +44,16 @@ _MAY_HAND_OVER: bool = settings.collectives != "gpu"
 _SHORTEST_BROADCAST: int = broadcast.SMALLEST
 # A nonblocking call that is sure to be staged waits for a copy of this size, if its stream is idle.
 _COPIED_AT_ONCE: int = 256 << 10
+# A call waits so much longer for an absent rank, so that staging it takes a small part of the wait.
+_PATIENCE_FOR_A_BYTE: int = 10  # nanoseconds
+_USUAL_PATIENCE: int = PATIENCE
 _BAD_ARGUMENTS = (TypeError, ValueError, LookupError, BufferError, OverflowError, NotImplementedError)
 _ARGUMENT_CLASSES = (MPI.ERR_ROOT, MPI.ERR_OP, MPI.ERR_TYPE, MPI.ERR_COUNT, MPI.ERR_BUFFER, MPI.ERR_ARG)
 
 
 def _after_error(sequence: Sequence, error: BaseException, entered: bool) -> None:
     """Of a declined call. Unless it has taken part in the library's, the other ranks are still waiting for that."""
+    sequence.voting, sequence.roll_call = None, 0
     if isinstance(error, MPI.Exception):
         entered = entered and error.Get_error_class() not in _ARGUMENT_CLASSES
     if not entered or isinstance(error, _BAD_ARGUMENTS):
@@ -89,7 +92,10 @@ def _broadcasts(method: Method, comm: Any, spec: object, root: object, stream: o
         return False
     if type(spec) is _ndarray and cython.cast(object, spec).nbytes < _SHORTEST_BROADCAST:
         return False
-    return broadcast.broadcast(comm, spec, root, stream)
+    if not broadcast.broadcast(comm, spec, root, stream):
+        return False
+    _sequences.get(comm).leave_library()
+    return True
 
 
 def on_host(
@@ -104,7 +110,10 @@ def on_host(
             root: object = positional[1] if len(positional) > 1 else keywords.get("root", 0)
             if _broadcasts(method, comm, send, root, None):
                 return None
-        return method.plain(comm, *positional, **keywords) if keywords else method.plain(comm, *positional)
+        request: object = method.plain(comm, *positional, **keywords) if keywords else method.plain(comm, *positional)
+        if sequence is not None and method.blocking:
+            sequence.leave_library()
+        return request
     except BaseException as error:
         if sequence is not None:
             _after_error(sequence, error, True)
@@ -141,18 +150,31 @@ def _hands_over(method: Method, sequence: Sequence) -> bool:
     )
 
 
-def _run(sequence: Sequence, plan: Plan, weight: int) -> str | None:
+def _vote(sequence: Sequence, plan: Plan, weight: int) -> str | None:
+    """Returns why the call is not agreed on, if it is not."""
+    patience: int = _limits.patience
+    patience += _PATIENCE_FOR_A_BYTE * plan.larger_side() if patience else 0
+    outcome: int = sequence.vote(plan.method, plan.digest(), weight, patience)
+    if outcome == c_board.GIVEN_UP:
+        sequence.voting = plan.method
+        sequence.roll_call = (patience or _USUAL_PATIENCE) if plan.synchronises() else 0
+        return "a rank was absent for long"
+    if outcome == c_board.DECLINED:
+        return "another rank has declined" if sequence.has_cast else "no vote was due"
+    if outcome != c_board.AGREED:
+        raise failure_of(outcome, plan.method.name)
+    return None
+
+
+def _run(sequence: Sequence, plan: Plan, weight: int, agreed: bool) -> str | None:
     """Returns why the call has not been made, if it has not."""
     execution: Execution = Execution.__new__(Execution)
     execution.prepare(sequence, plan)
     execution.left_to_caller = plan.method.role == c_roles.BCAST and not _sequences.in_messages
     _progress.enter()
     try:
-        outcome: int = sequence.vote(plan.method, plan.digest(), weight)
-        if outcome == c_board.DECLINED:
-            return "another rank has declined" if sequence.has_cast else "no vote was due"
-        if outcome != c_board.AGREED:
-            raise failure_of(outcome, plan.method.name)
+        if not agreed and (reason := _vote(sequence, plan, weight)) is not None:
+            return reason
         execution.begin()
         if sequence.running or plan.has_per_thread_stream():
             execution.watch_streams()
@@ -161,10 +183,7 @@ def _run(sequence: Sequence, plan: Plan, weight: int) -> str | None:
         _poster.complete(execution)
     finally:
         _progress.leave()
-    if execution.worked:
-        return None
-    sequence.has_cast = False
-    return "the call is small"
+    return None if execution.worked else "the call is small"
 
 
 def run_bare(bare: Bare, comm: Any, sequence: Sequence) -> bool:
@@ -181,14 +200,18 @@ def run_bare(bare: Bare, comm: Any, sequence: Sequence) -> bool:
     reason: str | None = _obstacle(method, sequence, weight)
     if reason is not None:
         sequence.decline(method, weight)
-    elif (reason := _run(sequence, plan, weight)) is None:
+    elif (reason := _run(sequence, plan, weight, False)) is None:
         return True
+    entered: bool = True
     try:
         if weight < _SHORTEST_BROADCAST or not _broadcasts(method, comm, bare.arrays[0], bare.root, None):
+            entered = False
             _counters.leave_to_library(reason)
-            bare.stage(comm)
+            bare.stage(comm, sequence)
+    except MerelyLate:
+        _run(sequence, plan, weight, True)
     except BaseException as error:
-        _after_error(sequence, error, bare.entered or (method.role == c_roles.BCAST and weight >= _SHORTEST_BROADCAST))
+        _after_error(sequence, error, entered or bare.entered)
         raise
     return True
 
@@ -196,11 +219,13 @@ def run_bare(bare: Bare, comm: Any, sequence: Sequence) -> bool:
 def report_unreadable(method: Method, comm: Any) -> None:
     """CUDA has failed on this rank's array. Within a node the vote tells the others, who would otherwise wait."""
     sequence: Sequence | None = _sequences.find(comm) if _sequences.active else None
+    if sequence is not None:
+        sequence.owes_call = True
     if sequence is None or sequence.board is None:
         return
     with _progress:
         if method.blocking or method.persistent:
-            if sequence.vote(method, c_board.UNREADABLE, 0) == c_board.DECLINED:
+            if sequence.vote(method, c_board.UNREADABLE, 0, 0) >= c_board.GIVEN_UP:
                 sequence.expect_repeat()
         else:
             deferred: Deferred = Deferred(sequence, comm, method.name, None, None)
@@ -261,7 +286,7 @@ class Choice:
         if self.reason is not None:
             self._decline()
         else:
-            self.reason = _run(self.sequence, self.plan, self.weight)
+            self.reason = _run(self.sequence, self.plan, self.weight, False)
             if self.reason is None:
                 return
         entered: bool = True
@@ -269,7 +294,9 @@ class Choice:
             if not _broadcasts(self.method, self.comm, send, self.staging.arguments.get("root", 0), stream):
                 entered = False
                 self._count_reason()
-                self.staging.run(self.method.plain, self.comm, self.method.may_hand_over)
+                self.staging.run(self.method.plain, self.comm, self.method.may_hand_over, self.sequence.leave_library)
+        except MerelyLate:
+            _run(self.sequence, self.plan, self.weight, True)
         except BaseException as error:
             _after_error(self.sequence, error, entered or self.staging.entered)
             raise
@@ -309,16 +336,16 @@ class Choice:
         """The second vote, on the request's own sequence, finds its lines and the numbers of its teams."""
         team: Team = self.sequence.team
         with _progress:
-            outcome: int = self.sequence.vote(self.method, self.plan.digest(), 0)
+            outcome: int = self.sequence.vote(self.method, self.plan.digest(), 0, 0)
             if outcome == c_board.AGREED:
                 own: Sequence = Sequence()
                 own.enrol(
                     self.sequence.name_child("request"), self.comm, Team(team.rank, team.world_ranks, team.node_of)
                 )
-                if own.vote(self.method, c_board.LEAST_DIGEST, 0) == c_board.AGREED:
+                if own.vote(self.method, c_board.LEAST_DIGEST, 0, 0) == c_board.AGREED:
                     return own
                 own.retire()
-            elif outcome != c_board.DECLINED:
+            elif outcome < c_board.GIVEN_UP:
                 raise failure_of(outcome, self.method.name)
         self.reason = "another rank has declined"
         return None

@@ -9,12 +9,15 @@ from typing import Any
 
 import cython
 import numpy as np
+from cython.cimports.gpumpi._base.c_task import nanoseconds
 from cython.cimports.gpumpi._collectives import c_board
 from mpi4py import MPI
 
+from gpumpi._base.counters import counters
 from gpumpi._base.settings import settings
 from gpumpi._collectives.agreement import Ballot, LibraryBallot
 from gpumpi._collectives.board import Board
+from gpumpi._collectives.failures import Failures, failures
 from gpumpi._collectives.limits import limits
 from gpumpi._collectives.methods import Method, name_from
 from gpumpi._core.job import Job, job
@@ -25,10 +28,15 @@ from gpumpi._library.calls import Mpi, mpi
 from gpumpi._p2p.matching import Communicator, Communicators, communicators
 from gpumpi._p2p.peers import peers
 
+_failures: Failures = failures
 _job: Job = job
 _mpi: Mpi = mpi
 _progress: Progress = progress
 _communicators: Communicators = communicators
+
+
+class MerelyLate(Exception):
+    """The ranks that were given up on have come, and all have agreed to make the call again on the GPU."""
 
 
 class Entry(Group):
@@ -55,7 +63,12 @@ class Sequence:
     direct: object  # the algorithm that works on that board, once it has run
     undecided: list[Entry]  # the library must get no later call before these
     running: list[Entry]  # they run one after the other, so that they need the memory of one
-    voting: Method | None  # a blocking call that waits for its vote
+    calls: int  # that have taken part
+    owes_call: bool  # the latest has raised before it took part
+    voting: (
+        Method | None
+    )  # a blocking call that waits for its vote, or in the library for ranks that it has given up on
+    roll_call: int  # the nanoseconds that it then waits for them to return; 0 if they need not have entered by then
     interrupted: bool  # in that wait, so the same call must come next
     has_cast: bool  # for the latest call
     listed: bool
@@ -87,6 +100,7 @@ class Sequence:
         if self.interrupted:
             self.interrupted = False
             return True
+        self.calls, self.owes_call = self.calls + 1, False
         self.has_cast = ballot is not None and (not ballot.weighs or ballot.is_due(method, weight))
         if not self.has_cast:
             return False
@@ -105,28 +119,69 @@ class Sequence:
 
     def expect_repeat(self) -> None:
         """The declined call has raised before it took part. The others may be in the library, waiting for it."""
+        self.calls, self.owes_call = self.calls - 1, True
         if self.ballot is not None and self.has_cast:
             self.ballot.repeated = True
 
-    def vote(self, method: Method, stance: int, weight: int) -> int:
-        """For a blocking call, with the engine locked. Returns the outcome."""
-        outcome: int
+    def vote(self, method: Method, stance: int, weight: int, patience: int) -> int:
+        """For a blocking call, with the engine locked. Within a node, it gives up after `patience` unless that is 0."""
         if self.undecided:
             self.settle(False)
         if not self.cast(method, stance, weight):
             return c_board.DECLINED
-        assert self.ballot is not None
-        self.voting, _progress.idle_rounds = method, 0
+        self.voting = method
         try:
-            while (outcome := self.ballot.outcome()) == c_board.UNDECIDED:
-                _sequences.attend(self)
-                _progress.step()
+            return self._await_outcome(patience if self.board is not None else 0)
         except BaseException:
             self.interrupted = True
             raise
         finally:
             self.voting = None
+
+    def _await_outcome(self, patience: int) -> int:
+        outcome: int
+        deadline: int = nanoseconds() + patience
+        assert self.ballot is not None
+        _progress.idle_rounds = 0
+        while (outcome := self.ballot.outcome()) == c_board.UNDECIDED:
+            _sequences.attend(self)
+            _progress.step()
+            if patience and nanoseconds() > deadline:
+                cython.cast(Board, self.board).withdraw()
         return outcome
+
+    def leave_library(self) -> None:
+        """After a blocking call of the library's, and before its result is delivered."""
+        patience: int = self.roll_call
+        self.voting, self.roll_call = None, 0
+        if _failures.heard:
+            _failures.check(self.name, self.calls)
+        if self.board is not None:
+            self.board.mark_return(patience > 0)
+            if patience and self._calls_roll(self.board, patience):
+                raise MerelyLate
+
+    def _calls_roll(self, board: Board, patience: int) -> bool:
+        """Every rank has entered the call. One that does not return from it here has made it without being counted."""
+        marks: int
+        deadline: int = nanoseconds() + patience
+        in_step: bool = False
+        _progress.enter()
+        try:
+            while (marks := board.common_marks()) <= 0 and nanoseconds() < deadline:
+                _progress.step()
+            if marks <= 0 or not marks & c_board.ATTENDS:
+                in_step = marks > 0
+                return False
+            board.cast(None, board.stance)  # type: ignore[arg-type]
+            outcome: int = self._await_outcome(patience)
+            in_step = outcome < c_board.GIVEN_UP
+            return outcome == c_board.AGREED
+        finally:
+            if not in_step:
+                board.stop()
+                counters.fall_back("collectives", "a rank has made a call that was not counted, as from C")
+            _progress.leave()
 
     def settle(self, wholly: bool) -> None:
         """Waits until the library may be given the next call, or else until every call has finished."""

@@ -162,10 +162,13 @@ class Staging(Group):
         finally:
             gpus.restore_thread(mode)
 
-    def run(self, call: Callable[..., Any], owner: object, may_hand_over: bool) -> None:
+    def run(self, call: Callable[..., Any], owner: object, may_hand_over: bool, check: Any = None) -> None:
+        """`check` may raise once the library has returned, and no result is then delivered."""
         try:
             self._prepare(not (may_hand_over and self.suits_library()))
             self._call(call, owner)
+            if check is not None:
+                check()
         except BaseException:
             self.give_up()
             raise

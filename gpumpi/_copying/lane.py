@@ -21,6 +21,8 @@ _pools: Pools = pools
 _BATCH_OVER_PCIE: int = 1 << 20  # a larger batch would hold back the other end
 _ENGINE_OVER_PCIE: int = 64 << 10  # the average piece
 _ENGINE_ON_DEVICE: int = 16 << 20
+# A longer batch is a stage of a pipeline, which a flag behind it would hold up for 3 µs longer than an event does.
+_SHORT_OVER_PCIE: int = 256 << 10
 # Scattering these takes several times as long as a launch, and can run while later messages are being received.
 _STRETCHES_WORTH_A_LAUNCH: int = 100_000
 _WIDE_ROW: int = 256
@@ -38,6 +40,7 @@ class Batch:
     own_flag: int  # a pinned word; 0 if there was no memory for one
     # While in flight: the word that the GPU sets at the end, which is its own or its graph's. 0 once it has finished.
     flag: int
+    event: int  # tells of its end in place of the flag, if it is not 0
     replay: Replay | None  # the graph that moves it
     stream: int
     failure: Exception | None
@@ -50,7 +53,7 @@ class Batch:
 class Lane:
     gpu: Gpu
     gather: bool
-    streams: list[int]  # taken in turn while batches are in flight, so that one's flag does not delay the next
+    streams: list[int]  # short batches take them in turn, so that one's flag does not delay the next
     first_counter: int
     turn: int
     replays: Replays | None
@@ -124,7 +127,8 @@ class Lane:
 
     def flush(self) -> None:
         if self.open is not None:
-            self.turn = (self.turn + 1) % len(self.streams) if self.in_flight else 0
+            alternates: bool = len(self.in_flight) > 0 and self.bytes_over_pcie <= _SHORT_OVER_PCIE
+            self.turn = (self.turn + 1) % len(self.streams) if alternates else 0
             self.flush_to(self.streams[self.turn], self.first_counter + self.turn)
 
     def flush_to(self, stream: int, counter: int) -> None:
@@ -139,6 +143,8 @@ class Lane:
             announced = self._issue(batch, counter)
             if not batch.flag:
                 self._settle(batch, None)
+            elif not announced and counter >= 0 and self.bytes_over_pcie > _SHORT_OVER_PCIE:
+                batch.event = self.gpu.record(stream)
             elif not announced:
                 self.gpu.write_flag(stream, batch.flag)
         except (DeviceError, MemoryError) as error:
@@ -169,6 +175,8 @@ class Lane:
             return count == 1 and nbytes >= _ENGINE_ON_DEVICE and aligned and self.pieces.pieces.items[0].flat % 16 == 0
         if self.gpu.contested and count <= (_CONTESTED_GATHERS if self.gather else _CONTESTED_SCATTERS):
             return True
+        if self.gpu.sharers > 1 and not self.gpu.contested and nbytes <= _SHORT_OVER_PCIE:
+            return False  # several ranks' short copies queue up at the engine, while their kernels run side by side
         return count <= 2 or nbytes >= count * _ENGINE_OVER_PCIE
 
     def _suits_pitched_copy(self) -> bool:
@@ -211,7 +219,19 @@ class Lane:
         batch.slots.append(slot)
         return slot.address if slot.region.pinned else 0
 
+    def _has_event_fired(self, batch: Batch) -> bool:
+        try:
+            if not self.gpu.has_fired(batch.event):
+                return False
+            self.gpu.spare_events.push(batch.event)
+        except (DeviceError, MemoryError) as error:
+            self._settle(batch, error)
+        batch.event = batch.flag = 0
+        return True
+
     def _has_finished(self, batch: Batch) -> bool:
+        if batch.event:
+            return self._has_event_fired(batch)
         if not batch.flag or self.gpu.is_set(batch.flag):
             return True
         if (fault := batch.watch.fault(self.gpu, batch.stream)) is not None:

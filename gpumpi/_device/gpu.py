@@ -82,6 +82,7 @@ class Gpu:
     context: cuda.Context
     handle: int
     contested: bool  # another process takes turns with this one on the GPU's cores
+    sharers: int  # the other ranks that use it
     service_stream: int  # for setting up; never behind a user's work
     handoff_stream: int  # made to wait for a user's work, where the user's own stream is not known
     kernels: dict[str, int]

@@ -65,7 +65,7 @@ class Neighbours:
         gpu.contested = not _job.tokens and not gpu.hardware.under_mps
         for rank in _job.node_ranks:
             peer = _peers.get(rank)
-            self._compare(peer)
+            self._compare(peer, gpu)
             if rank == _job.rank:
                 peer.gpu, peer.under_mps = gpu.identity, gpu.hardware.under_mps
                 continue
@@ -81,13 +81,13 @@ class Neighbours:
     def on_hello(self, record: Record, peer: Peer) -> None:
         peer.gpu, peer.under_mps = record.fields.region.gpu, record.fields.flag
         peer.patterns[peer.gpu] = record.fields.region.handle[:64] if record.fields.region.size else None
-        self._compare(peer)
-
-    def _compare(self, peer: Peer) -> None:
-        copier: Copier
         for copier in _copiers.all:
-            if peer.gpu == copier.gpu.identity and peer.rank != _job.rank:
-                copier.gpu.contested |= not (peer.under_mps and copier.gpu.hardware.under_mps)
+            self._compare(peer, cython.cast(Copier, copier).gpu)
+
+    def _compare(self, peer: Peer, gpu: Gpu) -> None:
+        if peer.gpu == gpu.identity and peer.rank != _job.rank:
+            gpu.contested |= not (peer.under_mps and gpu.hardware.under_mps)
+            gpu.sharers += 1
 
     def objection(self, chunk: Chunk, gpu: Gpu) -> str | None:
         """Why `gpu` must not read a chunk that lies on another GPU. A handle may open though the copies go astray."""

@@ -189,3 +189,18 @@ def test_call_that_is_interrupted_after_its_vote_goes_on(run):
         report([support.fetch(array)[0], interrupted])
     """
     assert json.loads(run(program).stdout) == [[16, True]] * 2
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("ranks, mps, engine_copies", [(3, 1, 0), (2, 1, 1), (3, 0, 1)])
+def test_several_ranks_side_by_side_stage_a_small_array_by_kernel(run, ranks, mps, engine_copies):
+    program = """
+        array = support.device(numpy.ones(9))
+        for _ in range(100):
+            counts = support.Counts()
+            comm.Reduce(array if comm.rank else MPI.IN_PLACE, None if comm.rank else array)
+            comm.Barrier()
+        report([support.fetch(array)[8], counts["collectives", "staged"], counts["copies", "engine_copies"]])
+    """
+    found = json.loads(run(program, ranks=ranks, env={"EMULATOR_MPS": mps, "GPUMPI_PROTOCOLS": "eager,staged"}).stdout)
+    assert found[0][0] == 1 + 100 * (ranks - 1) and found[1] == [1, 1, engine_copies]

@@ -184,3 +184,34 @@ def test_empty_pinned_is_pooled_pinned_memory(comm):
     for _ in range(50):
         gpumpi.empty_pinned((300, 50), np.float32)
     assert counts["pools", "user", "reserved"] == 0
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("chunk, flags", [(128 << 10, 8), (512 << 10, 0)])
+def test_long_chunks_through_the_host_end_in_an_event_and_not_in_a_flag(comm, chunk, flags):
+    import emulated_driver
+
+    if not usable("shared") or not settings.register:
+        pytest.skip("needs registered segments")
+    values = pattern(1 << 20)
+    source, target, before = device(values), blank(values.size), emulated_driver.calls("cuStreamWriteValue32")
+    with forcing("shared", chunk), one_way(comm, "shared", values.size):
+        transfer(comm, source, target)
+    if comm.rank:
+        assert_holds(target, values)
+    elif MPI.COMM_WORLD.size == 2:
+        assert emulated_driver.calls("cuStreamWriteValue32") - before == flags
+
+
+@pytest.mark.emulated
+def test_failure_behind_a_long_chunk_reaches_both_ends(comm):
+    import emulated_driver
+
+    source, target = device(pattern(2 << 20)), blank(2 << 20)
+    cupy.cuda.Device().synchronize()
+    with forcing("staged", 512 << 10), pytest.raises(gpumpi.DeviceError):
+        if comm.rank:
+            comm.Recv(target, 0)
+        else:
+            with emulated_driver.failing("cuEventQuery"):
+                comm.Send(source, 1)

@@ -35,8 +35,9 @@ right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
 
 def step():
     check((1,), (512,), (field, sums, state, *map(cupy.int32, (options.length, comm.rank, comm.size))))
-    queue.Sendrecv(field[:, 0], right, 0, field[:, 1], left)
+    requests = [queue.Irecv(field[:, 1], left), queue.Isend(field[:, 0], right)]
     queue.Allreduce(MPI.IN_PLACE, sums)
+    MPI.Request.Waitall(requests)
 
 
 def replay(count):

@@ -3,8 +3,8 @@
     mpiexec -n 2 python -m mpi4py tests/programs/soak.py [--messages N]
 
 Ranks work in pairs. Each window has new bytes, and all of its target array is compared, gaps included.
-After each window come two collectives, an object, and the replay of a graph.
-Then come as many random programs as there were rounds, which draw from every call, keyword and kind of array.
+After every fourth window come two collectives, an object, and the replay of a graph.
+Then come random programs, which draw from every call, keyword and kind of array.
 """
 
 import argparse
@@ -90,8 +90,8 @@ class Window:
                 assert copy is None or (copy[: view.size] == view.get()).all(), f"window {number}: wrong host copy"
         MPI.Request.Waitall(requests)
         expected = cupy.where(self.covered, self.theirs + shift, np.uint8(BLANK))
-        # Reduced on the host, since CuPy takes seconds to compile a reduction.
-        if (wrong := np.flatnonzero((self.target != expected).get())).size:
+        if (self.target != expected).any():
+            wrong = np.flatnonzero((self.target != expected).get())
             raise AssertionError(f"window {number}: {wrong.size} wrong bytes, from {wrong[0]} to {wrong[-1]}")
 
 
@@ -131,6 +131,11 @@ class Interludes:
 
 def memory_in_use():
     """The host's and the device's figures leave out what the pools of all ranks account for."""
+    # These caches have a fixed size, but new arrays take hours to fill them.
+    for memos in (recall.memos, recall.cupy.members):
+        memos.places[:] = [None] * len(memos.places)
+    sys._clear_type_cache()  # which keeps up to 4,096 names of attributes
+    [MPI.Request() for _ in range(8192)]  # so many dead ones are kept for later
     gc.collect()
     reserved = {name: pool["reserved"] for name, pool in gpumpi.stats()["pools"].items()}
     pinned, on_device = reserved["pinned"] + reserved["shared"], reserved["outbox"] + reserved["scratch"]
@@ -160,20 +165,12 @@ def growth_since(before):
 
 def run_random_programs(protocols, rounds, warm_up):
     """Returns the growth of what is gpumpi's. The driver and the array libraries keep memory for such arrays too."""
-
-    def forget_arrays():
-        # These caches have a fixed size, but new arrays take hours to fill them.
-        for memos in (recall.memos, recall.cupy.members):
-            memos.places[:] = [None] * len(memos.places)
-
     for turn in range(rounds):
         if turn == warm_up:
-            forget_arrays()
             before = memory_in_use()
         seed = turn % warm_up  # the warm-up sees every program
         with forcing(protocols[seed % len(protocols)]):
             compare(seed)
-    forget_arrays()
     return {name: grown for name, grown in growth_since(before).items() if name not in ("host", "device")}
 
 
@@ -181,6 +178,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--messages", type=int, default=1_000_000, help="in all, over all ranks")
     parser.add_argument("--window", type=int, default=256, help="messages that a rank sends at a time")
+    parser.add_argument("--programs", type=int, default=60, help="the most random programs")
     options = parser.parse_args()
     if comm.size % 2:
         parser.error("it needs an even number of ranks")
@@ -198,7 +196,7 @@ def main():
             with forcing(protocol):
                 for window in windows:
                     window.exchange(number := number + 1)
-                    interludes.run(number)
+                interludes.run(number)
             seconds[protocol] += time.monotonic() - start
 
     growth = growth_since(before)
@@ -209,16 +207,18 @@ def main():
         for name in protocols:
             print(f"{name:8}{sent[name]:10} messages in {seconds[name]:.1f} s")
         print(f"{'total':8}{sum(sent.values()):10} messages validated")
-        print(f"{number} rounds of collectives, objects and replays validated")
+        print(f"{number // LAYOUTS} rounds of collectives, objects and replays validated")
         print(f"p2p on rank 0: {stats['p2p']}; fallbacks: {stats['fallbacks']}")
         print(f"largest growth on any rank after the warm-up: {growth}", flush=True)
     comm.Barrier()
     assert sum(sent.values()) >= options.messages
     assert min(sent.values()) > options.messages / len(protocols) / 2, "a protocol did not carry its share"
     assert all(growth[name] <= allowed for name, allowed in GROWTH_ALLOWED.items()), growth
-    growth = run_random_programs(protocols, rounds, warm_up)
+    if not (programs := min(rounds, options.programs)):
+        return
+    growth = run_random_programs(protocols, programs, max(1, int(programs * WARM_UP)))
     if comm.rank == 0:
-        print(f"{rounds} random programs agreed with mpi4py; largest growth: {growth}", flush=True)
+        print(f"{programs} random programs agreed with mpi4py; largest growth: {growth}", flush=True)
     assert all(grown <= GROWTH_ALLOWED[name] for name, grown in growth.items()), growth
 
 

@@ -234,7 +234,7 @@ class Specs:
         if whole.library is _libraries.buffer_protocol:
             return True
         try:
-            MPI.buffer.frombuffer(whole.array, True)
+            MPI.buffer.frombuffer(whole.array, True)  # type: ignore[arg-type, unused-ignore]
         except Exception:  # each producer has errors of its own
             return False
         return whole.nbytes > 0  # an empty array lies nowhere, so it may be a device's

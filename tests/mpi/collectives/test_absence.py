@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import random
 import time
 
 import mpi4py.MPI
@@ -107,3 +108,20 @@ def test_communicator_that_one_rank_makes_from_c(comm):
         assert_holds(target, np.arange(comm.size))
     assert not is_back_on_gpu(child) and is_back_on_gpu(comm)
     child.Free()
+
+
+def test_ranks_that_come_just_as_they_are_given_up_on(comm, monkeypatch, long):
+    """Whichever way each call takes, and even if the votes stop, all ranks must take the same one."""
+    shared, own, counts = random.Random(0), random.Random(comm.rank), Counts()
+    for _ in range(100 if long else 12):
+        child = comm.Dup()
+        monkeypatch.setattr(limits, "patience", shared.choice([1000, 300_000, 2_000_000]))
+        for number in range(10):
+            name, total = shared.choice(["Allreduce", "Bcast", "Scan"]), sum(range(comm.size))
+            array = place("host" if own.random() < 0.1 else "device", np.full(4, number + comm.rank))
+            time.sleep(own.random() * limits.patience * 2e-9)
+            getattr(child, name)(*[MPI.IN_PLACE] * (name != "Bcast"), array)
+            prefix = (comm.rank + 1) * number + sum(range(comm.rank + 1))
+            assert_holds(array, np.full(4, {"Allreduce": comm.size * number + total, "Scan": prefix}.get(name, number)))
+        child.Free()
+    assert comm.allreduce(ABSENT in reasons(counts)) and comm.allreduce(counts["collectives", "mapped"])

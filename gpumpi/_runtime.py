@@ -13,7 +13,6 @@ import numpy as np
 from mpi4py import MPI
 
 from gpumpi._base.settings import SettingError, settings
-from gpumpi._collectives.failures import failures
 from gpumpi._collectives.sequence import sequences
 from gpumpi._copying.copier import copiers
 from gpumpi._core.background import Background
@@ -170,7 +169,7 @@ class Runtime:
 
     def wait_for(self, request: MPI.Request) -> None:
         while not request.Test():
-            failures.listen()
+            sequences.hear_of_failures()
             progress.step()
 
     def drain(self) -> None:

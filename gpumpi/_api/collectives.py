@@ -14,8 +14,7 @@ from gpumpi._api.plain import replace_method
 from gpumpi._api.substitution import adopt
 from gpumpi._buffers.spec import Specs, refuse_counts_on_device, specs
 from gpumpi._collectives.bare import Bare, may_be_on_gpu, read_bare
-from gpumpi._collectives.blanks import blank_staging, dependents
-from gpumpi._collectives.failures import failures
+from gpumpi._collectives.blanks import join_with_blanks
 from gpumpi._collectives.methods import Method
 from gpumpi._collectives.mirror import Use
 from gpumpi._collectives.persistent import library
@@ -77,22 +76,6 @@ class Collective(Method):
             return self._call_mirrored(comm, send, receive, self.bind(positional, keywords), None)
         return on_host(self, comm, send, receive, positional, keywords)
 
-    def join_with_blanks(self, comm: Any, positional: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        """After CUDA has failed, if the other ranks are waiting for this one in the library. They raise too."""
-        sequence: Sequence | None = _sequences.find(comm) if _sequences.active and self.blocking else None
-        if sequence is None or sequence.ballot is None or not sequence.owes_call:
-            return
-        try:
-            arguments = self.bind(positional, keywords)
-            staging = blank_staging(self, comm, arguments)
-            send, receive = self._buffer(0, (), arguments), self._buffer(1, (), arguments)
-            choice: Choice = Choice(self, comm, staging, send, receive)
-            ranks = [sequence.team.world_ranks[rank] for rank in dependents(self, comm, arguments.get("root", 0))]
-            failures.tell(ranks, sequence.name, sequence.calls + 1, comm.rank)
-            choice.run(send, None)
-        except Exception:  # the first error is the one to raise
-            pass
-
     def _call_bare(
         self, comm: Any, send: object, receive: object, positional: tuple[Any, ...], keywords: dict[str, Any]
     ) -> bool:
@@ -134,8 +117,8 @@ def methods_for(collective: Collective) -> tuple[Callable[..., Any], Callable[..
         except TypeError:
             name_counts_on_device(dict(zip(collective.parameters, positional, strict=False), **keywords))
             raise
-        except (DeviceError, MemoryError):
-            collective.join_with_blanks(self, positional, keywords)
+        except (DeviceError, MemoryError) as error:
+            join_with_blanks(collective, self, collective.bind(positional, keywords), error)
             raise
 
     def plain_method(self: Any, *positional: Any, **keywords: Any) -> Any:

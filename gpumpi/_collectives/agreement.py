@@ -57,7 +57,7 @@ class Exchange(Group):
         self.seal()
 
 
-def _followed(request: MPI.Request, array: object) -> Exchange:
+def followed(request: MPI.Request, array: object) -> Exchange:
     exchange: Exchange = Exchange()
     exchange.kept = request, array
     exchange.begin_with(request)
@@ -101,8 +101,8 @@ class LibraryBallot(Ballot):
             if self.introduction is None:
                 self.numbers = np.zeros(self.team.size, np.int64)
                 self.numbers[self.team.rank] = self.team.number
-                self.introduction = _followed(_Iallgather(self.comm, MPI.IN_PLACE, self.numbers), self.numbers)
-            self.exchange = _followed(_Iallreduce(self.comm, MPI.IN_PLACE, self.votes, MPI.MIN), self.votes)
+                self.introduction = followed(_Iallgather(self.comm, MPI.IN_PLACE, self.numbers), self.numbers)
+            self.exchange = followed(_Iallreduce(self.comm, MPI.IN_PLACE, self.votes, MPI.MIN), self.votes)
         if self.stance == c_board.AGAINST:
             self._pause(True)
 

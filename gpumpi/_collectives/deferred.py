@@ -8,16 +8,18 @@ from mpi4py import MPI
 
 from gpumpi._base.counters import counters
 from gpumpi._collectives.execution import Execution, failure_of
+from gpumpi._collectives.failures import failures
 from gpumpi._collectives.methods import Method
 from gpumpi._collectives.sequence import Sequence
 from gpumpi._collectives.staging import Staging
 from gpumpi._library.calls import mpi
-from gpumpi._p2p.matching import Claim
+from gpumpi._p2p.matching import Claim, communicators
 
 _UNCAST: int = 0
 _VOTING: int = 1
 _AWAITING_STREAMS: int = 2
 _GATHERING: int = 3
+_WARNING: int = 4
 
 
 class Deferred(Execution):
@@ -27,7 +29,7 @@ class Deferred(Execution):
     call: Any
     comm: object
     claim: Claim | None  # the library must not free the communicator before it has got the call
-    staging: Staging | None  # None if the arrays could not be read
+    staging: Staging | None  # None if no blanks can stand for arrays that could not be read
     stance: int
     weight: int
     phase: int
@@ -37,6 +39,13 @@ class Deferred(Execution):
         self.comm = MPI.Comm.fromhandle(comm.handle)  # the program's own object may be cleared
         self.watched_streams = True
         mpi.clear_status(self.status())
+
+    def queue(self) -> None:
+        """With the engine locked."""
+        self.claim = Claim(communicators.get(self.comm))
+        self.begin()
+        self.sequence.enqueue(self, self.sequence.undecided)
+        self.sequence.advance()
 
     def decide(self) -> bool:
         if not self._go_on():
@@ -48,6 +57,8 @@ class Deferred(Execution):
         try:
             if self.phase == _UNCAST:
                 is_open: bool = self.method is not None and self.sequence.cast(self.method, self.stance, self.weight)
+                if self.method is not None and self.staging is not None:
+                    self.staging.call = self.sequence.name, self.sequence.calls
                 self.phase = _VOTING if is_open else _AWAITING_STREAMS
             if self.phase == _VOTING and self._count():
                 return True
@@ -73,21 +84,37 @@ class Deferred(Execution):
         staging: Staging | None = self.staging
         if self.waiting:
             return False
-        if staging is None or self.error is not None:
+        if staging is None:
             self._give_up(self.error)
             return True
         if self.phase == _AWAITING_STREAMS:
             self.phase = _GATHERING
             self.sequence.moves += 1
+            staging.fail(self.error)
             staging.gather(True)
         if staging.waiting:
             return False
-        if staging.error is not None:
-            raise staging.error
+        if staging.error is not None and not self._has_warned(staging):
+            return False
         staging.finish_gathering()
         staging.post(self.call, self.comm)
         self.adopt(staging)
         self.seal()
+        return True
+
+    def _has_warned(self, staging: Staging) -> bool:
+        """Whether it may join the call though its input is worthless. Raises its failure if it never may."""
+        assert staging.error is not None and staging.call is not None and self.method is not None
+        if self.sequence.ballot is None:
+            raise staging.error
+        if self.phase != _WARNING:
+            self.phase = _WARNING
+            failures.tell(staging.call, self.method, self.sequence.team, self.comm, staging.arguments.get("root", 0))
+        if failures.unanswered[staging.call] > 0:
+            return False
+        if failures.unanswered.pop(staging.call):
+            self.sequence.expect_repeat()
+            raise staging.error
         return True
 
     def _drop_staging(self) -> None:

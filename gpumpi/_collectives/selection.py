@@ -15,6 +15,7 @@ from gpumpi._collectives.bare import Bare
 from gpumpi._collectives.deferred import Deferred
 from gpumpi._collectives.execution import Execution, failure_of
 from gpumpi._collectives.exposure import Exposer, exposer
+from gpumpi._collectives.failures import Failures, failures
 from gpumpi._collectives.limits import PATIENCE, Limits, limits
 from gpumpi._collectives.methods import Method
 from gpumpi._collectives.mirror import Mirror, Use, is_in_place
@@ -28,11 +29,12 @@ from gpumpi._core.job import Job, job
 from gpumpi._core.progress import Progress, progress
 from gpumpi._core.team import Team
 from gpumpi._p2p.library_requests import refuse_if_unattended
-from gpumpi._p2p.matching import Claim, communicators
+from gpumpi._p2p.matching import communicators
 from gpumpi._p2p.posting import Poster, poster
 
 _counters: Counters = counters
 _exposer: Exposer = exposer
+_failures: Failures = failures
 _job: Job = job
 _limits: Limits = limits
 _poster: Poster = poster
@@ -104,6 +106,8 @@ def on_host(
     """A call that mpi4py makes as it is. The rank votes against the GPU, and goes on."""
     sequence: Sequence | None = _sequences.find(comm) if _sequences.active else None
     if sequence is not None:
+        if not method.blocking:
+            sequence.handed_out = sequence.calls + 1
         sequence.decline(method, 0 if sequence.board is not None else weigh(method, sequence, send, receive))
     try:
         if method.role == c_roles.BCAST and send is not None:
@@ -121,9 +125,11 @@ def on_host(
 
 
 def must_queue(method: Method, comm: object) -> bool:
-    """Whether a nonblocking call has to wait behind others, even if it needs nothing else of gpumpi."""
-    if method.blocking or method.persistent or not _sequences.busy:
+    """Whether a nonblocking call has to wait behind others, or may have to raise, even if it needs nothing else."""
+    if method.blocking or method.persistent:
         return False
+    if _failures.heard or not _sequences.busy:
+        return len(_failures.heard) > 0
     sequence: Sequence | None = _sequences.find(comm)
     return sequence is not None and len(sequence.undecided) > 0
 
@@ -219,32 +225,20 @@ def run_bare(bare: Bare, comm: Any, sequence: Sequence) -> bool:
 def report_unreadable(method: Method, comm: Any) -> None:
     """CUDA has failed on this rank's array. Within a node the vote tells the others, who would otherwise wait."""
     sequence: Sequence | None = _sequences.find(comm) if _sequences.active else None
-    if sequence is not None:
-        sequence.owes_call = True
-    if sequence is None or sequence.board is None:
+    if sequence is None:
         return
-    with _progress:
-        if method.blocking or method.persistent:
+    sequence.owes_call = True
+    if sequence.board is not None and (method.blocking or method.persistent):
+        with _progress:
             if sequence.vote(method, c_board.UNREADABLE, 0, 0) >= c_board.GIVEN_UP:
                 sequence.expect_repeat()
-        else:
-            deferred: Deferred = Deferred(sequence, comm, method.name, None, None)
-            deferred.method, deferred.stance = method, c_board.UNREADABLE
-            _queue(deferred)
-
-
-def _queue(deferred: Deferred) -> None:
-    deferred.claim = Claim(communicators.get(deferred.comm))
-    deferred.begin()
-    deferred.sequence.enqueue(deferred, deferred.sequence.undecided)
-    deferred.sequence.advance()
 
 
 def start_behind(sequence: Sequence, comm: Any, call: Any) -> Any:
     """A nonblocking call without buffers."""
     deferred: Deferred = Deferred(sequence, comm, call.__name__, call, Staging([], {}, False, None))
     with _progress:
-        _queue(deferred)
+        deferred.queue()
     return completion.request_for(deferred)
 
 
@@ -313,8 +307,9 @@ class Choice:
         self._decline()
         self._count_reason()
         try:
-            if not self.staging.is_needed():
-                self.staging.entered = True
+            self.staging.call = self.sequence.name, self.sequence.calls
+            if not self.staging.is_needed() and not _failures.heard:
+                self.staging.entered, self.sequence.handed_out = True, self.sequence.calls
                 return self.method.plain(self.comm, **self.staging.arguments)
             refuse_if_unattended(communicators.get(self.comm))
             return self.staging.start(self.method.plain, self.comm)
@@ -330,7 +325,7 @@ class Choice:
             deferred.stance = self.plan.digest()
         else:
             self._count_reason()
-        _queue(deferred)
+        deferred.queue()
 
     def _agree_once(self) -> Sequence | None:
         """The second vote, on the request's own sequence, finds its lines and the numbers of its teams."""

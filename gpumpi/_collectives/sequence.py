@@ -64,6 +64,7 @@ class Sequence:
     undecided: list[Entry]  # the library must get no later call before these
     running: list[Entry]  # they run one after the other, so that they need the memory of one
     calls: int  # that have taken part
+    handed_out: int  # the latest of those whose request is the library's own, through which gpumpi cannot raise
     owes_call: bool  # the latest has raised before it took part
     voting: (
         Method | None
@@ -154,8 +155,8 @@ class Sequence:
         """After a blocking call of the library's, and before its result is delivered."""
         patience: int = self.roll_call
         self.voting, self.roll_call = None, 0
-        if _failures.heard:
-            _failures.check(self.name, self.calls)
+        if _failures.heard and (self.name, self.calls) in _failures.heard:
+            raise _failures.heard.pop((self.name, self.calls))
         if self.board is not None:
             self.board.mark_return(patience > 0)
             if patience and self._calls_roll(self.board, patience):
@@ -326,6 +327,22 @@ class Sequences(Source):
         self.resting = not self.busy
         return progressed
 
+    def can_raise(self, name: int, call: int) -> bool:
+        communicator: Communicator
+        for communicator in list(_communicators.by_handle.values()):
+            sequence: Sequence | None = cython.cast(Sequence, communicator.collectives)
+            if sequence is not None and sequence.name == name:
+                return sequence.handed_out < call
+        return True
+
+    def hear_of_failures(self) -> None:
+        _progress.lock()
+        try:
+            if self.active:
+                _failures.listen(self.can_raise)
+        finally:
+            _progress.unlock()
+
     def warn_of_stalls(self) -> None:
         for sequence in self.busy[:]:
             sequence.warn_if_stalled()
@@ -334,4 +351,4 @@ class Sequences(Source):
 sequences = Sequences()
 _sequences: Sequences = sequences
 progress.register(sequences, COLLECT + 1)
-progress.chores.append(sequences.warn_of_stalls)
+progress.chores += [sequences.hear_of_failures, sequences.warn_of_stalls]

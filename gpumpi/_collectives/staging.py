@@ -24,6 +24,8 @@ from gpumpi._p2p.posting import Poster, poster
 _mpi: Mpi = mpi
 _job: Job = job
 _poster: Poster = poster
+# The calls to which another rank has given no input, with the error that each is to raise.
+spoiled_calls: dict[object, DeviceError] = {}
 
 
 def _copied(numbers: Any) -> Any:
@@ -39,6 +41,7 @@ class Staging(Group):
     on_gpu: bool  # or else it is here for strided host arrays
     library_op: object  # in place of the program's, if it is not None
     persistent: bool  # it is one start of a persistent request, whose stand-ins stay
+    call: tuple[int, int] | None  # by which other ranks name a nonblocking call when they fail in it
     entered: bool  # mpi4py has been called
     duplicates: list[MPI.Datatype]
     inner: object  # mpi4py's request, which keeps the counts and displacements alive
@@ -107,7 +110,7 @@ class Staging(Group):
             if staged:
                 if not mirror.slots:
                     mirror.allocate()
-                if mirror.use.reads:
+                if mirror.use.reads and self.error is None:
                     mirror.start_copies(True, self)
             elif mirror.whole.gpu is not None:
                 mirror.whole.gpu.adopt_thread()
@@ -221,8 +224,9 @@ class Staging(Group):
     def on_message(self, code: int) -> None:
         mirror: Mirror
         self.fail(MPI.Exception(code) if code else None)
+        self.fail(spoiled_calls.pop(self.call, None))
         for mirror in self.mirrors:
-            if mirror.use.writes and mirror.slots and not code:
+            if mirror.use.writes and mirror.slots and self.error is None:
                 mirror.start_copies(False, self)
         self.seal()
 

@@ -7,9 +7,10 @@ import pytest
 
 import gpumpi
 from gpumpi import MPI
+from gpumpi._collectives.failures import failures
 from gpumpi._collectives.limits import limits
 from tests.mpi.collectives.ways import on_nodes, ways
-from tests.mpi.support import Counts, assert_holds, blank, device, place
+from tests.mpi.support import Counts, assert_holds, blank, device, place, until
 
 pytestmark = pytest.mark.usefixtures("own_collectives")
 N, VICTIM = 40, 1
@@ -22,7 +23,7 @@ FAULTS = pytest.mark.parametrize(
 def comm(world, monkeypatch):
     """Its small calls are staged without a vote."""
     world.Allreduce(MPI.IN_PLACE, device(np.ones(N)))
-    monkeypatch.setattr(limits, "staged", 1 << 16)
+    monkeypatch.setattr(limits, "staged", 1 << 20)
     comm = on_nodes(world, monkeypatch)
     yield comm
     array, counts = device(np.ones(N)), Counts()
@@ -104,3 +105,40 @@ def test_array_whose_own_library_fails(comm):
     with pytest.raises(gpumpi.DeviceError, match="the export" if comm.rank == VICTIM else "gave this call no input"):
         comm.Allreduce(MPI.IN_PLACE, Broken(array) if comm.rank == VICTIM else array)
     assert_holds(array, np.ones(N))
+
+
+@FAULTS
+@pytest.mark.parametrize("length", [N, 40_000])
+@pytest.mark.parametrize("others", ["device", "host"])
+def test_nonblocking_call(comm, fault, length, others):
+    """A long one is posted by a round. A host rank can raise since it starts after the notice."""
+    array = place("device" if comm.rank == VICTIM else others, np.ones(length))
+    if comm.rank != VICTIM and others == "host":
+        until(lambda: failures.heard)
+    with failing(comm, fault, range(comm.size)):
+        comm.Iallreduce(MPI.IN_PLACE, array).Wait()
+
+
+@pytest.mark.emulated
+def test_request_of_the_librarys_own_gets_no_blanks(comm):
+    """It could not raise, so it waits until the rank that has failed repeats its call."""
+    import emulated_driver
+
+    array, root = place("device" if comm.rank == VICTIM else "host", np.full(N, comm.rank)), VICTIM
+    request = None if comm.rank == VICTIM else comm.Ibcast(array, root)
+    MPI.COMM_WORLD.Barrier()
+    if comm.rank == VICTIM:
+        with pytest.raises(gpumpi.DeviceError), emulated_driver.failing("cuPointerGetAttributes"):
+            comm.Ibcast(array, root)
+        request = comm.Ibcast(array, root)
+    request.Wait()
+    assert_holds(array, np.full(N, VICTIM))
+
+
+@FAULTS
+def test_only_neighbours_raise(comm, fault):
+    line, kind = comm.Create_cart([comm.size], [False]), "device" if comm.rank == VICTIM else "host"
+    source, target = place(kind, np.ones(N)), blank(2 * N, kind, float)
+    with failing(line, fault, [VICTIM - 1, VICTIM + 1]):
+        line.Neighbor_allgather(source, target)
+    line.Free()

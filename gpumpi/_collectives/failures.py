@@ -27,7 +27,7 @@ _CANNOT_RAISE: int = -2
 def _dependents(method: Method, team: Team, comm: Any, root: object) -> list[int]:
     """The ranks whose results depend on this rank's input."""
     if method.along_edges:
-        return list(set(MPI.Topocomm(comm).outedges) - {MPI.PROC_NULL})
+        return list(set(comm.outedges) - {MPI.PROC_NULL})
     if method.role == c_roles.BCAST or method.role == c_roles.SCATTER:
         return team.everyone if team.rank == root else []
     if method.role == c_roles.GATHER or method.role == c_roles.REDUCE:

@@ -136,9 +136,13 @@ def test_request_of_the_librarys_own_gets_no_blanks(comm):
 
 
 @FAULTS
-def test_only_neighbours_raise(comm, fault):
-    line, kind = comm.Create_cart([comm.size], [False]), "device" if comm.rank == VICTIM else "host"
-    source, target = place(kind, np.ones(N)), blank(2 * N, kind, float)
+@pytest.mark.parametrize("blocking", [True, False])
+def test_only_neighbours_raise(comm, fault, blocking):
+    line = comm.Create_cart([comm.size], [False])
+    call = line.Neighbor_allgather if blocking else lambda *arrays: line.Ineighbor_allgather(*arrays).Wait()
+    for _ in range(2):  # the next call is then staged without a vote
+        call(np.ones(N), np.ones(2 * N))
+    source, target = device(np.ones(N)), blank(2 * N, dtype=float)
     with failing(line, fault, [VICTIM - 1, VICTIM + 1]):
-        line.Neighbor_allgather(source, target)
+        call(source, target)
     line.Free()

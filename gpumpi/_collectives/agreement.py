@@ -34,7 +34,10 @@ class Ballot:
         """Whether the next call is voted on. `weight` is the size of its larger array, if every rank knows that."""
         return True
 
-    def cast(self, method: Method, stance: int) -> None:
+    def expect_repeat(self, has_cast: bool) -> None:
+        self.repeated = has_cast
+
+    def cast(self, stance: int) -> None:
         """Does not wait."""
         raise NotImplementedError
 
@@ -77,13 +80,14 @@ class LibraryBallot(Ballot):
     introduction: Exchange | None
     introduced: bool
     exchange: Exchange
-    method: Method
+    method: Method  # of the latest call
     pauses: dict[Method, list[int]]  # the calls that are left of the pause, and its length
 
     def __init__(self, team: Team, comm: MPI.Comm) -> None:
         self.team, self.comm, self.weighs, self.pauses = team, comm, True, {}
 
     def is_due(self, method: Method, weight: int) -> bool:
+        self.method = method
         if method.blocking and method.role == c_roles.BCAST:  # its root tells the others the way
             return False
         if method.persistent or not _limits.staged:
@@ -94,8 +98,13 @@ class LibraryBallot(Ballot):
         pause[0] -= 1
         return pause[0] < 0
 
-    def cast(self, method: Method, stance: int) -> None:
-        self.method, self.stance = method, stance if self.team.number < MOST_TEAMS else c_board.AGAINST
+    def expect_repeat(self, has_cast: bool) -> None:
+        self.repeated = has_cast
+        if not has_cast and self.method in self.pauses:
+            self.pauses[self.method][0] += 1
+
+    def cast(self, stance: int) -> None:
+        self.stance = stance if self.team.number < MOST_TEAMS else c_board.AGAINST
         self.votes = np.array([self.stance, -self.stance], np.int64)
         with progress:
             if self.introduction is None:

@@ -4,7 +4,6 @@
 from cython.cimports.gpumpi._collectives import c_board
 
 from gpumpi._collectives.agreement import Ballot
-from gpumpi._collectives.methods import Method
 from gpumpi._core.team import MOST_TEAMS, Team
 from gpumpi._p2p.peers import peers
 
@@ -52,7 +51,7 @@ class Board(Ballot):
             self.index = _own_lines.take()
             self.own = c_board.claim_line(self.rings[team.rank], self.index, name, team.number)
 
-    def cast(self, method: Method, stance: int) -> None:
+    def cast(self, stance: int) -> None:
         self.number += 1
         self.stance = stance
         if self.own and not self.has_stopped:

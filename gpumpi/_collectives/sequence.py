@@ -102,14 +102,14 @@ class Sequence:
             self.interrupted = False
             return True
         self.calls, self.owes_call = self.calls + 1, False
+        if ballot is not None and ballot.repeated:
+            ballot.repeated = False
+            return False
         self.has_cast = ballot is not None and (not ballot.weighs or ballot.is_due(method, weight))
         if not self.has_cast:
             return False
         assert ballot is not None
-        if ballot.repeated:
-            ballot.repeated = False
-            return False
-        ballot.cast(method, stance)
+        ballot.cast(stance)
         return stance != c_board.AGAINST
 
     def decline(self, method: Method, weight: int) -> None:
@@ -121,8 +121,8 @@ class Sequence:
     def expect_repeat(self) -> None:
         """The declined call has raised before it took part. The others may be in the library, waiting for it."""
         self.calls, self.owes_call = self.calls - 1, True
-        if self.ballot is not None and self.has_cast:
-            self.ballot.repeated = True
+        if self.ballot is not None:
+            self.ballot.expect_repeat(self.has_cast)
 
     def vote(self, method: Method, stance: int, weight: int, patience: int) -> int:
         """For a blocking call, with the engine locked. Within a node, it gives up after `patience` unless that is 0."""
@@ -174,7 +174,7 @@ class Sequence:
             if marks <= 0 or not marks & c_board.ATTENDS:
                 in_step = marks > 0
                 return False
-            board.cast(None, board.stance)  # type: ignore[arg-type]
+            board.cast(board.stance)
             outcome: int = self._await_outcome(patience)
             in_step = outcome < c_board.GIVEN_UP
             return outcome == c_board.AGREED

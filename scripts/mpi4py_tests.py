@@ -27,6 +27,11 @@ MODULES = [
     "test_cco_buf",
     "test_cco_nb_buf",
     "test_cco_vec",
+    "test_cco_ngh_buf",
+    "test_cco_pr_ngh_buf",
+    "test_cco_pr_buf",
+    "test_cco_pr_vec",
+    "test_cco_nb_vec",
     "test_futures",
     "test_rma",
     "test_rma_nb",
@@ -40,6 +45,8 @@ MODULES = [
     "test_request",
     "test_cco_obj",
     "test_cco_obj_inter",
+    "test_cco_buf_inter",
+    "test_cco_vec_inter",
     "test_cco_ngh_obj",
     "test_util_pkl5",
     "test_util_pool",
@@ -170,6 +177,10 @@ def restore_older_behaviour(with_cupy: bool) -> None:
         # They fill unsigned arrays with -1, which CuPy 14 no longer wraps around.
         fill = cupy.ndarray.fill
         cupy.ndarray.fill = lambda array, value: fill(array, numpy.asarray(value).astype(array.dtype).item())
+        asarray = cupy.asarray
+        cupy.asarray = lambda values, dtype=None, **options: asarray(
+            numpy.asarray(values).astype(dtype) if dtype and isinstance(values, list) else values, dtype, **options
+        )
 
 
 def run_as_rank(records: str, program: str, *arguments: str) -> None:

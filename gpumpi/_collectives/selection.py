@@ -288,7 +288,9 @@ class Choice:
             if not _broadcasts(self.method, self.comm, send, self.staging.arguments.get("root", 0), stream):
                 entered = False
                 self._count_reason()
-                self.staging.run(self.method.plain, self.comm, self.method.may_hand_over, self.sequence.leave_library)
+                # Without the cast, Cython wraps the method in a C function of the wrong type, which GCC 14 refuses.
+                leave = cython.cast(object, self.sequence).leave_library
+                self.staging.run(self.method.plain, self.comm, self.method.may_hand_over, leave)
         except MerelyLate:
             _run(self.sequence, self.plan, self.weight, True)
         except BaseException as error:

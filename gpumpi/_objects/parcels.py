@@ -1,7 +1,9 @@
+# cython: language_level=3
 """The messages that travel beside a pickle, on a private communicator.
 
 A parcel is an ordinary send that is posted while the object is pickled, so the sender has nothing to
 do when the pickle is loaded. The parcels from one rank to another are numbered, and the number is the tag.
+The module is compiled so that Ctrl-C cannot fall between a send or a receive and the counting of its number.
 """
 
 import time
@@ -37,10 +39,13 @@ def tags() -> int:
 class Shipment:
     """The sends of one pickle's parcels."""
 
+    nbytes: int
+    crowded: bool
+    sends: list[Operation]
+    numbers: dict[int, list[int]]  # for each world rank, the first parcel of each time that it loads
+
     def __init__(self, nbytes: int, crowded: bool) -> None:
-        self.nbytes, self.crowded = nbytes, crowded
-        self.sends: list[Operation] = []
-        self.numbers: dict[int, list[int]] = {}  # for each world rank, the first parcel of each time that it loads
+        self.nbytes, self.crowded, self.sends, self.numbers = nbytes, crowded, [], {}
 
     def is_delivered(self) -> bool:
         return all(send.done for send in self.sends)
@@ -55,9 +60,11 @@ class Shipment:
 class Ledger:
     """Which of one sender's parcels this rank has asked for."""
 
+    reached: int
+    skipped: set[int]
+
     def __init__(self) -> None:
-        self.reached = 0
-        self.skipped: set[int] = set()
+        self.skipped = set()
 
     def reach(self, end: int) -> None:
         self.skipped.update(range(self.reached, end))
@@ -73,12 +80,17 @@ class Ledger:
 class Parcels:
     """The engine's lock guards it."""
 
+    comm: MPI.Intracomm
+    posted: defaultdict[int, int]
+    ledgers: defaultdict[int, Ledger]
+    shipments: deque[Shipment]
+    backlog: int
+    arrays_sent: int
+    arrays_received: int
+
     def __init__(self) -> None:
-        self.comm = MPI.Intracomm()
-        self.posted: defaultdict[int, int] = defaultdict(int)
-        self.ledgers: defaultdict[int, Ledger] = defaultdict(Ledger)
-        self.shipments: deque[Shipment] = deque()
-        self.backlog = self.arrays_sent = self.arrays_received = 0
+        self.comm, self.shipments = MPI.Intracomm(), deque()
+        self.posted, self.ledgers = defaultdict(int), defaultdict(Ledger)
 
     def open(self, private: MPI.Intracomm) -> None:
         self.comm = MPI.Intracomm(private.Dup())

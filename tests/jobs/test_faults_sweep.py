@@ -1,4 +1,4 @@
-"""A failure at each driver call in turn: see programs/sweep.py. `--long` tries every scenario on every protocol."""
+"""A failure or Ctrl-C at each driver call in turn: see programs/sweep.py. `--long` tries more protocols and calls."""
 
 import json
 
@@ -16,6 +16,7 @@ QUICK_CASES = {
     "point_to_point": ["blocking:p2p", "nonblocking:staged", "host_copy:shared"],
     "compound_calls": ["sendrecv:staged", "replace:p2p", "matched_probe:shared", "persistent:p2p"],
     "orders_and_interrupts": ["ordered:shared", "interrupted:p2p"],
+    "objects": ["objects:p2p", "interrupted_objects:p2p"],
     "collectives": [
         "bcast:p2p",
         "bcast:shared",
@@ -23,13 +24,14 @@ QUICK_CASES = {
         "allreduce:staged",
         "alltoall:shared",
         "iallgather:p2p",
+        "interrupted_collectives:p2p",
     ],
 }
 
 
 @pytest.mark.parametrize("group", QUICK_CASES)
 def test_every_call_fails_in_turn(launch, with_support, long, group):
-    cases = QUICK_CASES[group] + ["objects:p2p"] * (long and group == "compound_calls")
+    cases = QUICK_CASES[group]
     if long and group != "collectives":
         cases = [f"{case.partition(':')[0]}:{protocol}" for case in cases for protocol in PROTOCOLS]
     cases = [*dict.fromkeys(cases), *["--long"] * long]

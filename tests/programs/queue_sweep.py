@@ -1,7 +1,12 @@
-"""Each driver call of a queue's life fails in turn, on rank 1. Each rank raises or gets the right data."""
+"""Each driver call of a queue's life fails in turn, on rank 1. Each rank raises or gets the right data.
+
+Then Ctrl-C comes during each driver call of a wait. The wait is repeated, and must deliver everything.
+"""
 
 import collections
 import json
+import os
+import signal
 
 import cupy
 import emulated_driver
@@ -53,6 +58,35 @@ def attempt():
     return "delivered"
 
 
+def interrupt(*_):
+    """Only within a wait, since it could otherwise fall between a call and the assignment of its request."""
+    if waiting:
+        waiting.clear()
+        raise KeyboardInterrupt
+
+
+def is_interrupted(queue, nth):
+    source, target = support.device(support.pattern(5000, 2 * nth + comm.rank)), support.blank(5000)
+    total, before = support.device(np.full(3, nth)), emulated_driver.injected()
+    queue.Allreduce(MPI.IN_PLACE, total)
+    requests = [queue.Irecv(target, peer), queue.Isend(source, peer)]
+    with emulated_driver.failing("*" if comm.rank else "none", nth=nth, lasting=False, error=-signal.SIGINT):
+        while True:
+            try:
+                waiting.append(True)
+                MPI.Request.Waitall(requests)
+                queue.synchronize()
+                waiting.clear()
+                break
+            except KeyboardInterrupt:
+                outcomes["interrupted"] += 1
+    support.assert_holds(target, support.pattern(5000, 2 * nth + peer))
+    support.assert_holds(total, np.full(3, 2 * nth))
+    return comm.allreduce(emulated_driver.injected() - before)
+
+
+waiting = []
+signal.signal(signal.SIGINT, interrupt)
 with cupy.cuda.Stream(non_blocking=True) as stream:
     assert attempt() == "delivered"
     outcomes = collections.Counter()
@@ -69,5 +103,13 @@ with cupy.cuda.Stream(non_blocking=True) as stream:
                 break
             outcomes[outcome] += 1
     assert attempt() == "delivered"
+    queue = gpumpi.on_stream(comm)
+    # `synchronize` polls, so the calls need have no end.
+    for nth in range(1, 60):
+        if not is_interrupted(queue, nth):
+            break
+    assert outcomes["interrupted"] or not comm.rank
+    assert queue.route(peer) == ("proxy" if "GPUMPI_PROTOCOLS" in os.environ else "p2p")
+    queue.Free()
 if comm.rank:
     print(json.dumps(outcomes))

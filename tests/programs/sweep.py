@@ -31,6 +31,7 @@ from gpumpi._core.progress import progress
 from gpumpi._device.gpu import gpus
 from gpumpi._memory.mappings import mappings
 from gpumpi._memory.pools import pools
+from gpumpi._objects.parcels import parcels
 from gpumpi._p2p.neighbours import neighbours
 from gpumpi._p2p.peers import peers
 from gpumpi._p2p.protocols.registry import PROTOCOLS
@@ -44,7 +45,7 @@ REPETITIVE = {"cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent", "cuEvent
 REPETITIVE |= {"cuStreamIsCapturing", "cuThreadExchangeStreamCaptureMode"}
 # A rank that cannot even open its GPU raises before it enters the library's collective, and the others wait for it.
 ONCE_UNDER_WAY = re.compile("cuMem|cuIpc|cuLaunch|cuEvent|cuStreamWrite|cuStreamQuery")
-COLLECTIVES = ("bcast", "allreduce", "alltoall", "iallgather")
+COLLECTIVES = ("bcast", "allreduce", "alltoall", "iallgather", "interrupted_collectives")
 WAYS = {"p2p": ["mapped"], "shared": ["host", "fan_out"]}
 CHUNK = 4096
 SIZE = 2 * CHUNK + 24
@@ -91,6 +92,15 @@ class Run:
             yield
         except (gpumpi.DeviceError, MemoryError) as error:
             self.errors.append(str(error))
+
+    def interruptibly(self, call, *arguments):
+        try:
+            waiting.append(True)
+            result = call(*arguments)
+            waiting.clear()
+            return result
+        except KeyboardInterrupt:
+            self.errors.append("interrupted")
 
     def one_way(self, source, target, check):
         with self.attempt():
@@ -191,14 +201,35 @@ class Run:
         requests = [comm.Irecv(target, peer) for _, target, _ in arrays]
         requests += [comm.Isend(source, peer) for source, _, _ in arrays]
         while any(requests):
-            try:
-                waiting.append(True)
-                MPI.Request.Waitall(requests)
-                waiting.clear()
-            except KeyboardInterrupt:
-                self.errors.append("interrupted")
+            self.interruptibly(MPI.Request.Waitall, requests)
         for *_, check in arrays:
             check()
+
+    def interrupted_collectives(self):
+        source, target, check = self.arrays(256 << 10)
+        total = support.device(np.arange(16 << 10) + comm.rank)
+        requests = [comm.Iallreduce(MPI.IN_PLACE, total), comm.Ibcast(target if comm.rank else source)]
+        while any(requests):
+            self.interruptibly(MPI.Request.Waitall, requests)
+        support.assert_holds(total, 2 * np.arange(16 << 10) + 1)
+        if comm.rank:
+            check()
+
+    def interrupted_objects(self):
+        """The object of an interrupted call may be lost. The next must arrive, with its own data."""
+        first, second = (support.pattern(SIZE, next(self.seeds)) for _ in range(2))
+        if comm.rank == 0:
+            self.interruptibly(comm.send, support.device(first), 1, 0)
+            comm.send(support.device(second), 1, 1)
+            return
+        status = MPI.Status()
+        while comm.Probe(0, status=status) and status.tag == 0:
+            if (array := self.interruptibly(comm.recv)) is not None:
+                support.assert_holds(array, first)
+        support.assert_holds(comm.recv(), second)
+        # The parcel of a pickle that was never sent or loaded would otherwise stay until the end of the job.
+        for number in list(parcels.ledgers[0].skipped):
+            parcels.discard(0, *parcels.claim(0, [number], 1))
 
     def files(self):
         with tempfile.TemporaryDirectory() as folder:
@@ -344,7 +375,7 @@ class Sweep:
             print("Run:", scenario, f"rank {victim}", failure, file=sys.stderr, flush=True)
         faulthandler.dump_traceback_later(SECONDS_PER_RUN, exit=True)
         forget_the_gpu()
-        if scenario == "interrupted":
+        if scenario.startswith("interrupted"):
             failure["error"] = -signal.SIGINT
         run, before = Run(next(self.seeds)), emulated_driver.injected()
         with emulated_driver.failing(**failure) if comm.rank == victim else contextlib.nullcontext():
@@ -366,10 +397,13 @@ class Sweep:
             assert plain.allreduce(
                 counts["sent", protocol, "messages"] + sum(counts["collectives", way] for way in WAYS.get(protocol, ()))
             )
+        assert "objects" not in scenario or plain.allreduce(counts["objects", "received"])
         made = {name: emulated_driver.calls(name) - count for name, count in before.items()}
         if scenario == "bcast" and protocol != "p2p":
             made = {name: count for name, count in made.items() if ONCE_UNDER_WAY.match(name)}
-        may_last = scenario not in ("interrupted", "partitions")
+        interrupts = scenario.startswith("interrupted")
+        may_last = not interrupts and scenario != "partitions"
+        raised = self.outcomes["raised"]
         for victim, calls in enumerate(plain.allgather(made)):
             for name, count in calls.items():
                 if name in REPETITIVE:
@@ -377,12 +411,15 @@ class Sweep:
                 for nth in range(1, count + 1):
                     for lasting in (False, True) if may_last and (self.thorough or nth == 1) else (False,):
                         self.run(scenario, victim, name=name, nth=nth, lasting=lasting)
+            if interrupts:  # a storm, with Ctrl-C in every call
+                self.run(scenario, victim, name="*", nth=1, lasting=True)
             # A fault on the GPU makes every later call fail.
             for nth in range(
                 1, sum(calls.values()) if may_last and scenario != "bcast" else 0, 3 if self.thorough else 37
             ):
                 if not self.run(scenario, victim, name="*", nth=nth, lasting=True):
                     break
+        assert self.outcomes["raised"] > raised or not interrupts, "no call was interrupted"
 
 
 def main():

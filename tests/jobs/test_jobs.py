@@ -27,9 +27,9 @@ def test_more_ranks(launch, ranks, env):
 def test_four_nodes_of_four_gpus(launch, long, peer_access):
     if not long or not launching.is_hydra():
         pytest.skip("needs --long, and an MPICH that pretends to have several nodes")
-    env = launching.pretended_nodes(4) | {"EMULATOR_PEER_ACCESS": peer_access, "SECONDS_PER_TEST": 300}
-    files = ["test_communicators.py", "test_conformance.py", "test_collectives.py", "test_object_collectives.py"]
-    job = launch.suite("-m", "many_ranks", files=[*files, "test_queued_programs.py"], ranks=16, env=env, timeout=3600)
+    env = launching.pretended_nodes(4) | {"EMULATOR_PEER_ACCESS": peer_access, "SECONDS_PER_TEST": 600}
+    # Those programs compare with plain MPICH, whose probe over libfabric can find a message that a receive has taken.
+    job = launch.suite("-m", "many_ranks", "-k", "not test_differential", ranks=16, env=env, timeout=3600)
     assert " passed" in job.stdout
 
 

@@ -16,7 +16,7 @@ class Nvrtc:
     def __init__(self, path: str) -> None:
         # NVRTC asks for these by name at its first compilation, and some of NVIDIA's wheels do not look beside it.
         for builtins in Path(path).parent.glob("libnvrtc-builtins.so.*") if "/" in path else ():
-            ctypes.CDLL(builtins)
+            ctypes.CDLL(str(builtins))
         self.library = ctypes.CDLL(path)
         self.library.nvrtcGetErrorString.restype = ctypes.c_char_p
         major, minor, count = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()

@@ -23,7 +23,7 @@ cdef extern from "gpumpi/_device/kernels/link.h" nogil:
         int peer, tag, sends, collective
         unsigned long long serial
     ctypedef struct QueueStatus:
-        unsigned abort, wake, released
+        unsigned abort, wake, maps
         int fault, peer, tag, sent_tag
         i64 length, sent_length
         Wait waits[1]

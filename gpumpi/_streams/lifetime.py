@@ -184,6 +184,8 @@ class Queue:
     def close_mappings(self) -> bool:
         """Unless a graph may still run, or closing might wait for another queue's kernel."""
         assert self.idle is not None
+        if self.status.is_released():
+            return True
         with suppress(DeviceError):
             self.sequencer.forget_finished()
         if self.sequencer.graphs or not self.idle.is_over() or not gate.admits(False):

@@ -54,6 +54,8 @@ class Status:
         size: int = cython.sizeof(QueueStatus)
         self.region = regions.shared_region(size) if handle is None else regions.open_segment(handle, size)
         self.address = self.region.address
+        if handle is None:
+            cython.cast(cython.pointer(QueueStatus), self.address).maps = True
 
     def handle(self) -> bytes:
         assert self.region is not None and self.region.handle is not None
@@ -70,10 +72,10 @@ class Status:
         c_link.abort_queue(self.address, reason)
 
     def mark_released(self) -> None:
-        cython.cast(cython.pointer(QueueStatus), self.address).released = True
+        cython.cast(cython.pointer(QueueStatus), self.address).maps = False
 
     def is_released(self) -> bool:
-        return cython.cast(cython.pointer(QueueStatus), self.address).released
+        return not cython.cast(cython.pointer(QueueStatus), self.address).maps
 
     def waits(self) -> list[tuple[int, int, bool, bool, int]]:
         """Of the lanes that have stood still for a moment: the peer, the tag, the kind of link, and a serial."""

@@ -120,6 +120,27 @@ def test_queued_work_finishes_before_the_job_ends(run):
     assert run(program, env=PROXY).stderr == ""
 
 
+@emulated
+def test_queue_is_released_after_its_peer_has_given_back_its_own_memory(run):
+    program = """
+        from gpumpi._streams.lifetime import queues
+        queue, stream = gpumpi.on_stream(comm), support.side_stream()
+        stream.begin_capture()
+        queue.Barrier(stream=stream)
+        graph = stream.end_capture()
+        queue.Free()
+        del graph
+        if comm.rank:
+            support.until(queues.retired[0].close_mappings)
+        for rank in range(2):
+            comm.Barrier()
+            if comm.rank == rank:
+                support.until(lambda: queues.release_retired() or not queues.retired)
+        report(len(queues.retired))
+    """
+    assert json.loads(run(program).stdout) == [0, 0]
+
+
 def test_freed_queues_give_their_memory_back(run):
     program = """
         def free_memory_after(queues):
@@ -132,11 +153,12 @@ def test_freed_queues_give_their_memory_back(run):
                 queue.Free()
             from gpumpi._streams.lifetime import queues
             # CUDA reports the end of a graph on a thread of its own, some time later.
-            support.until(lambda: queues.release_retired() or len(queues.retired) <= 4)
+            del graph
+            support.until(lambda: stream.synchronize() or queues.release_retired() or len(queues.retired) <= 1)
             return len(queues.retired), cupy.cuda.runtime.memGetInfo()[0]
 
         (_, before), (retired, after) = free_memory_after(4), free_memory_after(12)
-        report(retired <= 4 and (not support.EMULATED or before - after < 8 << 20))
+        report(retired <= 1 and (not support.EMULATED or before - after < 8 << 20))
     """
     assert json.loads(run(program).stdout) == [True] * 2
 

@@ -118,8 +118,8 @@ typedef struct {
 typedef struct {
     volatile unsigned abort;
     volatile unsigned wake;
-    volatile unsigned released; /* this rank has closed its mappings of the others' rings */
-    volatile int fault;         /* the first since the host last looked; the next fields describe it */
+    volatile unsigned maps; /* the others' rings. It ends as 0, which is also what they read once this memory is gone. */
+    volatile int fault;     /* the first since the host last looked; the next fields describe it */
     int peer, tag, sent_tag;
     i64 length, sent_length;
     Wait waits[MOST_LANES];

@@ -24,8 +24,8 @@ ABSENT = "a rank was absent for long"
 
 
 @pytest.fixture
-def comm(route, monkeypatch):
-    if route.comm.size > 4:
+def comm(route, monkeypatch, long):
+    if route.comm.size > (4 if long else 2):
         pytest.skip("more ranks than cores are late by themselves")
     route.comm.Allreduce(MPI.IN_PLACE, device(np.ones(N)))
     monkeypatch.setattr(limits, "patience", int(PATIENCE * 1e9))
@@ -39,7 +39,7 @@ def uncounted(name):
 
 def be_late(comm):
     comm.Barrier()
-    time.sleep(2 * PATIENCE * (comm.rank == 1))
+    time.sleep(1.5 * PATIENCE * (comm.rank == 1))
 
 
 def is_back_on_gpu(comm):

@@ -9,6 +9,7 @@ import gpumpi
 from gpumpi import MPI
 from gpumpi._collectives.failures import failures
 from gpumpi._collectives.limits import limits
+from gpumpi._core import background
 from tests.mpi.collectives.ways import on_nodes, ways
 from tests.mpi.support import Counts, assert_holds, blank, device, place, until
 
@@ -17,6 +18,11 @@ N, VICTIM = 40, 1
 FAULTS = pytest.mark.parametrize(
     "fault", [pytest.param(name, marks=pytest.mark.emulated) for name in ("cuPointerGetAttributes", "cuMemcpyAsync")]
 )
+
+
+@pytest.fixture(autouse=True)
+def _notices_are_heard_soon(monkeypatch):
+    monkeypatch.setattr(background, "CHORES_EVERY", 10_000_000)
 
 
 @pytest.fixture

@@ -66,9 +66,8 @@ class Sequence:
     calls: int  # that have taken part
     handed_out: int  # the latest of those whose request is the library's own, through which gpumpi cannot raise
     owes_call: bool  # the latest has raised before it took part
-    voting: (
-        Method | None
-    )  # a blocking call that waits for its vote, or in the library for ranks that it has given up on
+    # A blocking call that waits for its vote, or in the library for ranks that it has given up on.
+    voting: Method | None
     roll_call: int  # the nanoseconds that it then waits for them to return; 0 if they need not have entered by then
     interrupted: bool  # in that wait, so the same call must come next
     has_cast: bool  # for the latest call

@@ -12,6 +12,7 @@ import cupy
 import emulated_driver
 import numpy as np
 import support
+from interrupts import interruptibly
 
 import gpumpi
 from gpumpi import MPI
@@ -58,35 +59,19 @@ def attempt():
     return "delivered"
 
 
-def interrupt(*_):
-    """Only within a wait, since it could otherwise fall between a call and the assignment of its request."""
-    if waiting:
-        waiting.clear()
-        raise KeyboardInterrupt
-
-
 def is_interrupted(queue, nth):
     source, target = support.device(support.pattern(5000, 2 * nth + comm.rank)), support.blank(5000)
     total, before = support.device(np.full(3, nth)), emulated_driver.injected()
     queue.Allreduce(MPI.IN_PLACE, total)
     requests = [queue.Irecv(target, peer), queue.Isend(source, peer)]
     with emulated_driver.failing("*" if comm.rank else "none", nth=nth, lasting=False, error=-signal.SIGINT):
-        while True:
-            try:
-                waiting.append(True)
-                MPI.Request.Waitall(requests)
-                queue.synchronize()
-                waiting.clear()
-                break
-            except KeyboardInterrupt:
-                outcomes["interrupted"] += 1
+        while interruptibly(lambda: (MPI.Request.Waitall(requests), queue.synchronize()))[0]:
+            outcomes["interrupted"] += 1
     support.assert_holds(target, support.pattern(5000, 2 * nth + peer))
     support.assert_holds(total, np.full(3, 2 * nth))
     return comm.allreduce(emulated_driver.injected() - before)
 
 
-waiting = []
-signal.signal(signal.SIGINT, interrupt)
 with cupy.cuda.Stream(non_blocking=True) as stream:
     assert attempt() == "delivered"
     outcomes = collections.Counter()

@@ -20,6 +20,7 @@ import emulated_driver
 import mpi4py.MPI
 import numpy as np
 import support
+from interrupts import interruptibly
 
 import gpumpi
 from gpumpi import MPI
@@ -58,17 +59,6 @@ limits.host_side_by_side = 256 << 10
 peer = 1 - comm.rank
 
 
-def interrupt(*_):
-    """Elsewhere it could fall between a call and the assignment of its request, as in any Python program."""
-    if waiting:
-        waiting.clear()
-        raise KeyboardInterrupt
-
-
-waiting = []
-signal.signal(signal.SIGINT, interrupt)
-
-
 class Run:
     """One pass through a scenario. It goes on after an error, as its peer does."""
 
@@ -94,13 +84,10 @@ class Run:
             self.errors.append(str(error))
 
     def interruptibly(self, call, *arguments):
-        try:
-            waiting.append(True)
-            result = call(*arguments)
-            waiting.clear()
-            return result
-        except KeyboardInterrupt:
+        interrupted, result = interruptibly(call, *arguments)
+        if interrupted:
             self.errors.append("interrupted")
+        return result
 
     def one_way(self, source, target, check):
         with self.attempt():

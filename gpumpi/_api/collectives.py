@@ -19,7 +19,7 @@ from gpumpi._collectives.methods import Method
 from gpumpi._collectives.mirror import Use
 from gpumpi._collectives.persistent import library
 from gpumpi._collectives.roles import Roles, staging_for
-from gpumpi._collectives.selection import Choice, must_queue, on_host, report_unreadable, run_bare
+from gpumpi._collectives.selection import Choice, leave_unwatched, must_queue, on_host, report_unreadable, run_bare
 from gpumpi._collectives.sequence import Sequence, Sequences, sequences
 from gpumpi._collectives.staging import Staging
 from gpumpi._device.cuda import DeviceError
@@ -63,6 +63,8 @@ class Collective(Method):
                 if self.blocking:
                     return on_host(self, comm, send, receive, positional, keywords)
                 if not must_queue(self, comm) and (not self.persistent or library.has_persistent_forms):
+                    if _sequences.active and communicators.get(comm).has_twin:
+                        leave_unwatched(comm)
                     return adopt(on_host(self, comm, send, receive, positional, keywords))
         return self._call_mirrored(comm, send, receive, self.bind(positional, keywords), stream)
 
@@ -74,6 +76,8 @@ class Collective(Method):
         receive: object = self._buffer(1, positional, keywords)
         if must_queue(self, comm):
             return self._call_mirrored(comm, send, receive, self.bind(positional, keywords), None)
+        if not self.blocking:
+            leave_unwatched(comm)
         return on_host(self, comm, send, receive, positional, keywords)
 
     def _call_bare(
@@ -105,7 +109,7 @@ class Collective(Method):
             raise
         if self.blocking:
             return choice.run(send, stream)
-        return adopt(choice.make_request() if self.persistent else choice.start())
+        return adopt(choice.make_request(None) if self.persistent else choice.start())
 
 
 def methods_for(collective: Collective) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -118,8 +122,9 @@ def methods_for(collective: Collective) -> tuple[Callable[..., Any], Callable[..
             name_counts_on_device(dict(zip(collective.parameters, positional, strict=False), **keywords))
             raise
         except (DeviceError, MemoryError) as error:
-            join_with_blanks(collective, self, collective.bind(positional, keywords), error)
-            raise
+            if (doomed := join_with_blanks(collective, self, collective.bind(positional, keywords), error)) is None:
+                raise
+            return doomed
 
     def plain_method(self: Any, *positional: Any, **keywords: Any) -> Any:
         return collective.call_plain(self, positional, keywords)

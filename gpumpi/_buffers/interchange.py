@@ -78,11 +78,11 @@ def unwrap(capsule: object) -> tuple[Tensor, bool]:
     raise BufferError("dlpack: __dlpack__ returned no unused capsule")
 
 
-def read_dlpack(array: Any) -> Export:
+def read_dlpack(array: Any, in_stream_order: bool = True) -> Export:
     device_type, ordinal = map(operator.index, array.__dlpack_device__())
     stream = None if device_type in (DLPACK_CPU, DLPACK_PINNED) else NO_SYNCHRONIZATION
     if device_type in (DLPACK_CUDA, DLPACK_MANAGED):
-        if cuda.current_ordinal() is not None:
+        if in_stream_order and cuda.current_ordinal() is not None:
             # DLPack does not name the producer's stream, but has it hold back one of ours.
             stream = gpus.get(ordinal).handoff_stream
     elif device_type not in (DLPACK_CPU, DLPACK_PINNED):
@@ -138,6 +138,11 @@ def read_cuda_array_interface(array: Any) -> Export:
     # For an array on the default stream Numba names none, or 0, though work may be queued there.
     stream = interface.get("stream") or LEGACY_STREAM
     return Export(operator.index(address or 0), shape, strides, itemsize, typestr[1:], bool(readonly), stream)
+
+
+def read_without_cuda(array: Any) -> Export:
+    """For an array's size and element type alone."""
+    return read_cuda_array_interface(array) if hasattr(array, "__cuda_array_interface__") else read_dlpack(array, False)
 
 
 def stream_handle(stream: Any) -> int:

@@ -100,7 +100,7 @@ static inline int marks_on(long long address, long long name, long long number) 
     BoardLine *line = (BoardLine *)address;
     long long before = LOAD(line->number), stance = LOAD(line->stances[number & 1]), after = LOAD(line->number);
     if (LOAD(line->name) != name || after > number + 1) return RETURNED;
-    return before < number ? -2 : (unsigned long long)stance >> MARKS_FROM_BIT | RETURNED * (before > number);
+    return before < number ? -2 : (int)((unsigned long long)stance >> MARKS_FROM_BIT) | RETURNED * (before > number);
 }
 
 static inline void record_outcome(long long address, long long number, long long outcome) {

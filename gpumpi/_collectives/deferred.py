@@ -8,7 +8,7 @@ from mpi4py import MPI
 
 from gpumpi._base.counters import counters
 from gpumpi._collectives.execution import Execution, failure_of
-from gpumpi._collectives.failures import failures
+from gpumpi._collectives.failures import Dependents
 from gpumpi._collectives.methods import Method
 from gpumpi._collectives.sequence import Sequence
 from gpumpi._collectives.staging import Staging
@@ -19,7 +19,6 @@ _UNCAST: int = 0
 _VOTING: int = 1
 _AWAITING_STREAMS: int = 2
 _GATHERING: int = 3
-_WARNING: int = 4
 
 
 class Deferred(Execution):
@@ -33,6 +32,7 @@ class Deferred(Execution):
     stance: int
     weight: int
     phase: int
+    dependents: Dependents | None  # once it has failed
 
     def __init__(self, sequence: Sequence, comm: Any, name: str, call: Any, staging: Staging | None) -> None:
         self.sequence, self.name, self.call, self.staging = sequence, name, call, staging
@@ -58,7 +58,7 @@ class Deferred(Execution):
             if self.phase == _UNCAST:
                 is_open: bool = self.method is not None and self.sequence.cast(self.method, self.stance, self.weight)
                 if self.method is not None and self.staging is not None:
-                    self.staging.call = self.sequence.name, self.sequence.calls
+                    self.staging.call = self.sequence.latest_call()
                 self.phase = _VOTING if is_open else _AWAITING_STREAMS
             if self.phase == _VOTING and self._count():
                 return True
@@ -107,15 +107,12 @@ class Deferred(Execution):
         assert staging.error is not None and staging.call is not None and self.method is not None
         if self.sequence.ballot is None:
             raise staging.error
-        if self.phase != _WARNING:
-            self.phase = _WARNING
-            failures.tell(staging.call, self.method, self.sequence.team, self.comm, staging.arguments.get("root", 0))
-        if failures.unanswered[staging.call] > 0:
-            return False
-        if failures.unanswered.pop(staging.call):
+        if self.dependents is None:
+            self.dependents = Dependents(self.method, self.sequence.team, self.comm, staging)
+        if (will_raise := self.dependents.ask(staging.call)) is False:
             self.sequence.expect_repeat()
             raise staging.error
-        return True
+        return will_raise is True
 
     def _drop_staging(self) -> None:
         """Copies may still be running, so it releases its memory when it has finished."""

@@ -15,11 +15,10 @@ from gpumpi._collectives.bare import Bare
 from gpumpi._collectives.deferred import Deferred
 from gpumpi._collectives.execution import Execution, failure_of
 from gpumpi._collectives.exposure import Exposer, exposer
-from gpumpi._collectives.failures import Failures, failures
 from gpumpi._collectives.limits import PATIENCE, Limits, limits
 from gpumpi._collectives.methods import Method
 from gpumpi._collectives.mirror import Mirror, Use, is_in_place
-from gpumpi._collectives.persistent import PersistentOnGpu, Repeated, StagedPersistent, library
+from gpumpi._collectives.persistent import OnMirrors, PersistentOnGpu, Repeated, StagedPersistent, library
 from gpumpi._collectives.plan import Plan, Unsuited
 from gpumpi._collectives.proposals import Proposal
 from gpumpi._collectives.sequence import MerelyLate, Sequence, Sequences, sequences
@@ -27,6 +26,7 @@ from gpumpi._collectives.staging import Staging
 from gpumpi._core.completion import completion
 from gpumpi._core.job import Job, job
 from gpumpi._core.progress import Progress, progress
+from gpumpi._core.receipts import spoiled_calls
 from gpumpi._core.team import Team
 from gpumpi._p2p.library_requests import refuse_if_unattended
 from gpumpi._p2p.matching import communicators
@@ -34,12 +34,12 @@ from gpumpi._p2p.posting import Poster, poster
 
 _counters: Counters = counters
 _exposer: Exposer = exposer
-_failures: Failures = failures
 _job: Job = job
 _limits: Limits = limits
 _poster: Poster = poster
 _progress: Progress = progress
 _sequences: Sequences = sequences
+_spoiled_calls: dict[object, Exception] = spoiled_calls
 _ndarray: object = np.ndarray
 _ALWAYS_STAGED: bool = settings.collectives == "staged"
 _MAY_HAND_OVER: bool = settings.collectives != "gpu"
@@ -106,8 +106,6 @@ def on_host(
     """A call that mpi4py makes as it is. The rank votes against the GPU, and goes on."""
     sequence: Sequence | None = _sequences.find(comm) if _sequences.active else None
     if sequence is not None:
-        if not method.blocking:
-            sequence.handed_out = sequence.calls + 1
         sequence.decline(method, 0 if sequence.board is not None else weigh(method, sequence, send, receive))
     try:
         if method.role == c_roles.BCAST and send is not None:
@@ -117,6 +115,8 @@ def on_host(
         request: object = method.plain(comm, *positional, **keywords) if keywords else method.plain(comm, *positional)
         if sequence is not None and method.blocking:
             sequence.leave_library()
+        elif sequence is not None:
+            sequence.add_receipt(request)
         return request
     except BaseException as error:
         if sequence is not None:
@@ -126,12 +126,19 @@ def on_host(
 
 def must_queue(method: Method, comm: object) -> bool:
     """Whether a nonblocking call has to wait behind others, or may have to raise, even if it needs nothing else."""
-    if method.blocking or method.persistent:
+    if method.blocking:
         return False
-    if _failures.heard or not _sequences.busy:
-        return len(_failures.heard) > 0
+    if _spoiled_calls or method.persistent or not _sequences.busy:
+        return len(_spoiled_calls) > 0
     sequence: Sequence | None = _sequences.find(comm)
     return sequence is not None and len(sequence.undecided) > 0
+
+
+def leave_unwatched(comm: object) -> None:
+    """Before a call whose request is the library's own, and is meant for plain mpi4py."""
+    sequence: Sequence | None = _sequences.find(comm)
+    if sequence is not None:
+        sequence.unwatched = sequence.calls + len(sequence.undecided) + 1
 
 
 def _obstacle(method: Method, sequence: Sequence, weight: int) -> str | None:
@@ -309,15 +316,21 @@ class Choice:
         self._decline()
         self._count_reason()
         try:
-            self.staging.call = self.sequence.name, self.sequence.calls
-            if not self.staging.is_needed() and not _failures.heard:
-                self.staging.entered, self.sequence.handed_out = True, self.sequence.calls
-                return self.method.plain(self.comm, **self.staging.arguments)
+            self.staging.call = self.sequence.latest_call()
+            if not self.staging.is_needed() and not _spoiled_calls:
+                return self._leave_to_library()
             refuse_if_unattended(communicators.get(self.comm))
             return self.staging.start(self.method.plain, self.comm)
         except BaseException as error:
             _after_error(self.sequence, error, self.staging.entered)
             raise
+
+    def _leave_to_library(self) -> Any:
+        if communicators.get(self.comm).has_twin:
+            self.sequence.unwatched = self.sequence.calls
+        request = self.staging.enter(self.method.plain, self.comm)
+        self.sequence.add_receipt(request)
+        return request
 
     def _defer(self, deferred: Deferred) -> None:
         self.staging.freeze()
@@ -347,19 +360,24 @@ class Choice:
         self.reason = "another rank has declined"
         return None
 
-    def make_request(self) -> Any:
+    def make_request(self, doom: Exception | None) -> Any:
+        """`doom` is the failure for which it is made on blanks."""
         own: Sequence | None
+        staged: OnMirrors
         if self.reason is not None:
             self._decline()
         elif (own := self._agree_once()) is not None:
-            return completion.persistent_request(PersistentOnGpu(own, self.proposal))
+            return completion.persistent_request(PersistentOnGpu(own, self.proposal, self.plan))
         self._count_reason()
         try:
             if not library.has_persistent_forms and self.reason != Unsuited.ARGUMENTS:
-                return completion.persistent_request(Repeated(self.staging, self.method.nonblocking, self.comm))
-            if not self.staging.is_needed():
-                return self.method.plain(self.comm, **self.staging.arguments)
-            return completion.persistent_request(StagedPersistent(self.staging, self.method.plain, self.comm))
+                staged = Repeated(self.staging, self.method, self.comm, self.sequence)
+            elif self.staging.is_needed() or doom is not None or _spoiled_calls:
+                staged = StagedPersistent(self.staging, self.method, self.comm, self.sequence)
+            else:
+                return self._leave_to_library()
+            staged.doom = doom
+            return completion.persistent_request(staged)
         except BaseException as error:
             _after_error(self.sequence, error, False)
             raise

@@ -17,18 +17,19 @@ from gpumpi._base.counters import counters
 from gpumpi._base.settings import settings
 from gpumpi._collectives.agreement import Ballot, LibraryBallot
 from gpumpi._collectives.board import Board
-from gpumpi._collectives.failures import Failures, failures
+from gpumpi._collectives.failures import listen
 from gpumpi._collectives.limits import limits
 from gpumpi._collectives.methods import Method, name_from
 from gpumpi._core.job import Job, job
 from gpumpi._core.operation import Group
 from gpumpi._core.progress import COLLECT, Progress, Source, progress
+from gpumpi._core.receipts import CallName, Receipt, spoiled_calls
 from gpumpi._core.team import Team
 from gpumpi._library.calls import Mpi, mpi
 from gpumpi._p2p.matching import Communicator, Communicators, communicators
 from gpumpi._p2p.peers import peers
 
-_failures: Failures = failures
+_spoiled_calls: dict[object, Exception] = spoiled_calls
 _job: Job = job
 _mpi: Mpi = mpi
 _progress: Progress = progress
@@ -64,7 +65,7 @@ class Sequence:
     undecided: list[Entry]  # the library must get no later call before these
     running: list[Entry]  # they run one after the other, so that they need the memory of one
     calls: int  # that have taken part
-    handed_out: int  # the latest of those whose request is the library's own, through which gpumpi cannot raise
+    unwatched: int  # the latest of those whose request is left to plain mpi4py, through which gpumpi cannot raise
     owes_call: bool  # the latest has raised before it took part
     # A blocking call that waits for its vote, or in the library for ranks that it has given up on.
     voting: Method | None
@@ -117,6 +118,15 @@ class Sequence:
             self.settle(False)
         self.cast(method, c_board.AGAINST, weight)
 
+    def latest_call(self) -> CallName:
+        return self.name, self.calls, 0
+
+    def add_receipt(self, request: object) -> None:
+        """To the library's own request for the latest call."""
+        receipt: Receipt = Receipt.__new__(Receipt)
+        receipt.kept, receipt.name, receipt.number = _mpi.payload(request), self.name, self.calls
+        _mpi.set_payload(request, receipt)
+
     def expect_repeat(self) -> None:
         """The declined call has raised before it took part. The others may be in the library, waiting for it."""
         self.calls, self.owes_call = self.calls - 1, True
@@ -154,8 +164,8 @@ class Sequence:
         """After a blocking call of the library's, and before its result is delivered."""
         patience: int = self.roll_call
         self.voting, self.roll_call = None, 0
-        if _failures.heard and (self.name, self.calls) in _failures.heard:
-            raise _failures.heard.pop((self.name, self.calls))
+        if _spoiled_calls and self.latest_call() in _spoiled_calls:
+            raise _spoiled_calls.pop(self.latest_call())
         if self.board is not None:
             self.board.mark_return(patience > 0)
             if patience and self._calls_roll(self.board, patience):
@@ -331,14 +341,14 @@ class Sequences(Source):
         for communicator in list(_communicators.by_handle.values()):
             sequence: Sequence | None = cython.cast(Sequence, communicator.collectives)
             if sequence is not None and sequence.name == name:
-                return sequence.handed_out < call
+                return sequence.unwatched < call
         return True
 
     def hear_of_failures(self) -> None:
         _progress.lock()
         try:
             if self.active:
-                _failures.listen(self.can_raise)
+                listen(self.can_raise)
         finally:
             _progress.unlock()
 

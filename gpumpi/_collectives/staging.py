@@ -16,6 +16,7 @@ from gpumpi._core.completion import completion
 from gpumpi._core.job import Job, job
 from gpumpi._core.operation import Group
 from gpumpi._core.progress import progress
+from gpumpi._core.receipts import spoiled_calls
 from gpumpi._device.cuda import DeviceError
 from gpumpi._device.gpu import gpus
 from gpumpi._library.calls import Mpi, mpi
@@ -24,8 +25,6 @@ from gpumpi._p2p.posting import Poster, poster
 _mpi: Mpi = mpi
 _job: Job = job
 _poster: Poster = poster
-# The calls to which another rank has given no input, with the error that each is to raise.
-spoiled_calls: dict[object, DeviceError] = {}
 
 
 def _copied(numbers: Any) -> Any:
@@ -41,7 +40,7 @@ class Staging(Group):
     on_gpu: bool  # or else it is here for strided host arrays
     library_op: object  # in place of the program's, if it is not None
     persistent: bool  # it is one start of a persistent request, whose stand-ins stay
-    call: tuple[int, int] | None  # by which other ranks name a nonblocking call when they fail in it
+    call: tuple[int, int, int] | None  # by which other ranks name a call with a request when they fail in it
     entered: bool  # mpi4py has been called
     duplicates: list[MPI.Datatype]
     inner: object  # mpi4py's request, which keeps the counts and displacements alive
@@ -122,7 +121,7 @@ class Staging(Group):
         for mirror in self.mirrors:
             mirror.finish_gathering()
 
-    def _prepare(self, staged: bool) -> None:
+    def prepare(self, staged: bool) -> None:
         self.refuse_capture()
         with progress:
             self.watch_streams(self)
@@ -153,10 +152,10 @@ class Staging(Group):
 
     def post(self, call: Callable[..., MPI.Request], owner: object) -> None:
         """With the engine locked, once the input is on the host."""
-        self.inner = self._call(call, owner)
+        self.inner = self.enter(call, owner)
         self.begin_with(self.inner)
 
-    def _call(self, call: Callable[..., Any], owner: object) -> Any:
+    def enter(self, call: Callable[..., Any], owner: object) -> Any:
         mode: int = gpus.relax_thread() if _job.aware else -1
         arguments = self.arguments if self.library_op is None else self.arguments | {"op": self.library_op}
         try:
@@ -168,8 +167,8 @@ class Staging(Group):
     def run(self, call: Callable[..., Any], owner: object, may_hand_over: bool, check: Any = None) -> None:
         """`check` may raise once the library has returned, and no result is then delivered."""
         try:
-            self._prepare(not (may_hand_over and self.suits_library()))
-            self._call(call, owner)
+            self.prepare(not (may_hand_over and self.suits_library()))
+            self.enter(call, owner)
             if check is not None:
                 check()
         except BaseException:
@@ -183,8 +182,8 @@ class Staging(Group):
     def start(self, call: Callable[..., MPI.Request], owner: object) -> Any:
         """Waits for the copy to the host, so that the library's call is posted before the program's next."""
         try:
-            self._prepare(True)
-            self.inner = self._call(call, owner)
+            self.prepare(True)
+            self.inner = self.enter(call, owner)
         except BaseException:
             self.give_up()
             raise
@@ -200,25 +199,15 @@ class Staging(Group):
                 mirror.allocate()
                 self.arguments[mirror.use.name] = mirror.spec()
 
-    def make_persistent(self, call: Callable[..., MPI.Prequest], owner: object) -> Any:
-        """Returns the library's request."""
-        self.keep_stand_ins()
-        return self._call(call, owner)
-
     def renew(self) -> None:
         for mirror in self.by_name.values():
             mirror.renew()
 
     def again(self) -> Staging:
-        """One start of that request, with its input on the host."""
+        """One start of that request."""
         start: Staging = Staging([], {}, False, None)
         start.mirrors, start.on_gpu, start.persistent = self.mirrors, self.on_gpu, True
-        self.renew()
-        try:
-            start._prepare(True)
-        except BaseException:
-            start.give_up()
-            raise
+        start.arguments, start.library_op = self.arguments, self.library_op
         return start
 
     def on_message(self, code: int) -> None:

@@ -15,6 +15,8 @@ from mpi4py import MPI
 from gpumpi._core.job import Job, job
 from gpumpi._core.operation import Operation
 from gpumpi._core.progress import Progress, progress
+from gpumpi._core.receipts import count_start, error_in
+from gpumpi._device.cuda import DeviceError
 from gpumpi._library.calls import Generalized, Mpi, mpi
 
 _mpi: Mpi = mpi
@@ -153,6 +155,7 @@ class Completion:
                     persistent.active = persistent.start()
             elif sends:
                 MPI.Prequest.Start(item)
+                count_start(_mpi.payload(item))
 
     def cancel(self, request: Any) -> None:
         operation: Operation | None = self.operation_of(request)
@@ -228,7 +231,11 @@ class Completion:
     def _wait_for_theirs(self, request: Any, status: object, style: Style) -> Any:
         while _job.outstanding and not self._is_done(request):
             self.advance(None)
-        return style.wait(request, status)
+        payload = _mpi.payload(request)
+        result = style.wait(request, status)
+        if style.collects:
+            self._raise(error_in(payload))
+        return result
 
     def wait(self, request: object, status: object, style: Style) -> Any:
         operation: Operation | None = self.operation_of(request)
@@ -247,7 +254,11 @@ class Completion:
         if operation is None or not operation.done:
             self.advance(operation)
         if operation is None:
-            return style.test(request, status)
+            payload = _mpi.payload(request)
+            result = style.test(request, status)
+            if style.collects and (result[0] if style.pickled else result):
+                self._raise(error_in(payload))
+            return result
         done: bool = operation.done
         if done:
             self._raise(self._collect(request, operation, status, style))
@@ -331,7 +342,7 @@ class Completion:
                 else:
                     try:
                         result = self._wait_for_theirs(request, status, style)
-                    except MPI.Exception as failure:
+                    except (MPI.Exception, DeviceError) as failure:
                         errors[index] = failure
                 if style.pickled:
                     objects.append(result)
@@ -387,7 +398,10 @@ class Completion:
         theirs = self._theirs(requests)
         if ours is not None and not any(theirs):
             return (MPI.UNDEFINED, False, None) if style.pickled else (MPI.UNDEFINED, False)
+        payloads = [_mpi.payload(request) for request in theirs]
         result = style.test_any(theirs, status)
+        if style.collects and result[0] != MPI.UNDEFINED:
+            self._raise(error_in(payloads[result[0]]))
         return (result[0], False, *result[2:]) if ours is not None and result[0] == MPI.UNDEFINED else result
 
     def test_some(self, requests: Sequence[Any], statuses: Any, style: Style) -> tuple[Any, Any]:
@@ -397,13 +411,17 @@ class Completion:
         ours = self._done_among(requests, -1)
         theirs = self._theirs(requests)
         indices = objects = None
+        errors: dict[int, Any] = {}
         if ours is None or any(theirs):
+            payloads = [_mpi.payload(request) for request in theirs]
             result = style.test_some(theirs, statuses)
             indices, objects = result if style.pickled else (result, None)
-        if ours is None:
+            for place, index in enumerate(indices if indices and style.collects else ()):
+                if spoiled := error_in(payloads[index]):
+                    errors[place] = spoiled
+        if ours is None and not errors:
             return indices, objects
-        indices = indices or []
-        errors: dict[int, Any] = {}
+        indices, ours = indices or [], ours or []
         for index, operation in ours:
             if error := self._collect(requests[index], operation, self._status_at(statuses, len(indices)), style):
                 errors[len(indices)] = error

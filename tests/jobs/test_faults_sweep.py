@@ -24,6 +24,7 @@ QUICK_CASES = {
         "allreduce:staged",
         "alltoall:shared",
         "iallgather:p2p",
+        "beside_host:staged",
         "interrupted_collectives:p2p",
     ],
 }

@@ -27,6 +27,7 @@ from gpumpi import MPI
 from gpumpi._collectives.limits import limits
 from gpumpi._collectives.sequence import sequences
 from gpumpi._copying.copier import copiers
+from gpumpi._core import background
 from gpumpi._core.job import job
 from gpumpi._core.progress import progress
 from gpumpi._device.gpu import gpus
@@ -44,14 +45,13 @@ FUNCTIONS = sorted(set(re.findall(r"(?:ENTRY|ENTRY_AS|EARLY)\((cu\w+)", DRIVER_S
 # These surround other calls or poll, so there are very many of them, all alike.
 REPETITIVE = {"cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent", "cuEventQuery", "cuStreamQuery"}
 REPETITIVE |= {"cuStreamIsCapturing", "cuThreadExchangeStreamCaptureMode"}
-# A rank that cannot even open its GPU raises before it enters the library's collective, and the others wait for it.
-ONCE_UNDER_WAY = re.compile("cuMem|cuIpc|cuLaunch|cuEvent|cuStreamWrite|cuStreamQuery")
-COLLECTIVES = ("bcast", "allreduce", "alltoall", "iallgather", "interrupted_collectives")
+COLLECTIVES = ("bcast", "allreduce", "alltoall", "iallgather", "beside_host", "interrupted_collectives")
 WAYS = {"p2p": ["mapped"], "shared": ["host", "fan_out"]}
 CHUNK = 4096
 SIZE = 2 * CHUNK + 24
 SECONDS_PER_RUN = 10
 files.CHUNK_SIZE = CHUNK
+background.CHORES_EVERY = 10_000_000  # so that a failure's notice is heard soon
 STAND_INS = ("files", "packing", "windows", "partitions")
 plain = mpi4py.MPI.COMM_WORLD
 comm = MPI.COMM_WORLD
@@ -318,6 +318,19 @@ class Run:
         for request in requests:
             request.Free()
 
+    def beside_host(self):
+        """Staged calls with requests, which on the other rank are the library's own."""
+        source, *targets = [support.place("device" if comm.rank else "host", np.ones(SIZE)) for _ in range(3)]
+        with self.attempt():
+            comm.Iallreduce(source, targets[0]).Wait()
+            support.assert_holds(targets[0], np.full(SIZE, 2.0))
+        request = comm.Allreduce_init(source, targets[1])
+        with self.attempt():
+            request.Start()
+            request.Wait()
+            support.assert_holds(targets[1], np.full(SIZE, 2.0))
+        request.Free()
+
 
 def assert_nothing_is_left():
     def is_idle():
@@ -378,7 +391,7 @@ class Sweep:
     def sweep(self, scenario, protocol):
         before, counts = {name: emulated_driver.calls(name) for name in FUNCTIONS}, support.Counts()
         self.run(scenario)
-        if scenario in STAND_INS:
+        if scenario in (*STAND_INS, "beside_host"):
             assert plain.allreduce(counts["copies", "bytes_from_host"])
         else:
             assert plain.allreduce(
@@ -386,8 +399,6 @@ class Sweep:
             )
         assert "objects" not in scenario or plain.allreduce(counts["objects", "received"])
         made = {name: emulated_driver.calls(name) - count for name, count in before.items()}
-        if scenario == "bcast" and protocol != "p2p":
-            made = {name: count for name, count in made.items() if ONCE_UNDER_WAY.match(name)}
         interrupts = scenario.startswith("interrupted")
         may_last = not interrupts and scenario != "partitions"
         raised = self.outcomes["raised"]

@@ -7,7 +7,8 @@ signature. Deriving it keeps one copy, in plain Python that ruff and mypy read. 
 - A class is an extension type, unless it has a base that is not one, or a decorator that is not Cython's. It is
   final unless it has a compiled subclass or overrides a method, which Cython cannot compile in a final class.
 - A function is a C function, unless it is decorated, special, a generator, holds a closure, or takes
-  keyword-only or variable arguments. If its name starts with an underscore, Python cannot see it.
+  keyword-only or variable arguments. If its name starts with an underscore, Python cannot see it. Another compiled
+  module that imports it by name calls it as one too.
 - Nor can Python see a method of `Task` or its subclasses, unless a module that is not compiled names it. They run
   for each message, and a visible one first has to look for an override.
 - An annotated local, and an annotated module variable that starts with an underscore, are C variables.
@@ -38,6 +39,14 @@ def methods_of(node: ast.ClassDef) -> set[str]:
     return {member.name for member in node.body if isinstance(member, ast.FunctionDef)}
 
 
+def is_c_function(node: ast.FunctionDef) -> bool:
+    if node.decorator_list or node.name.startswith("__"):
+        return False
+    inner = [child for statement in node.body for child in ast.walk(statement)]
+    is_variable = node.args.kwonlyargs or node.args.vararg or node.args.kwarg
+    return not is_variable and not any(isinstance(child, NEEDS_PYTHON_FRAME) for child in inner)
+
+
 def full_names(module: str, tree: ast.Module) -> dict[str, str]:
     """What the names in a module mean, since two modules may each have a class of one name."""
     imports = [node for node in tree.body if isinstance(node, ast.ImportFrom)]
@@ -46,7 +55,7 @@ def full_names(module: str, tree: ast.Module) -> dict[str, str]:
 
 
 class Hierarchy:
-    """The extension types of all compiled modules, by their full names."""
+    """The extension types and C functions of all compiled modules, by their full names."""
 
     def __init__(self, compiled: Mapping[str, ast.Module], interpreted: Sequence[ast.Module]) -> None:
         bases: dict[str, set[str]] = {}
@@ -56,6 +65,12 @@ class Hierarchy:
             for node in classes_of(tree):
                 bases[names[node.name]] = {names.get(base, base) for base in map(ast.unparse, node.bases)}
                 self.methods[names[node.name]] = methods_of(node)
+        self.functions = {
+            f"{module}.{node.name}"
+            for module, tree in compiled.items()
+            for node in tree.body
+            if isinstance(node, ast.FunctionDef) and is_c_function(node)
+        }
         self.ancestors: dict[str, set[str]] = {}
         while more := [name for name in bases.keys() - self.ancestors.keys() if bases[name] <= self.ancestors.keys()]:
             self.ancestors |= {name: bases[name].union(*map(self.ancestors.__getitem__, bases[name])) for name in more}
@@ -103,14 +118,13 @@ class Declarations:
                     ):
                         (self.structs if from_c else self.types).add(alias.asname or alias.name)
                         yield f"from {node.module.removeprefix(CIMPORTS)} cimport {ast.unparse(alias)}"
+                    elif f"{node.module}.{alias.name}" in self.hierarchy.functions:
+                        yield f"from {node.module} cimport {ast.unparse(alias)}"
 
     def function(self, node: ast.FunctionDef, owner: str | None = None) -> Iterator[str]:
-        inner = [child for statement in node.body for child in ast.walk(statement)]
-        signature = node.args
-        if node.decorator_list or node.name.startswith("__") or signature.kwonlyargs or signature.vararg:
+        if not is_c_function(node):
             return
-        if signature.kwarg or any(isinstance(child, NEEDS_PYTHON_FRAME) for child in inner):
-            return
+        inner, signature = [child for statement in node.body for child in ast.walk(statement)], node.args
         variables = [
             f"{child.target.id}={self.c_type(child.annotation).replace('long long', 'cython.longlong')}"
             for child in inner

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
+import cython
 import numpy as np
 from mpi4py import MPI
 
@@ -117,7 +118,7 @@ def methods_for(collective: Collective) -> tuple[Callable[..., Any], Callable[..
 
     def method(self: Any, *positional: Any, stream: Any = None, **keywords: Any) -> Any:
         try:
-            return collective.call(self, positional, keywords, stream)
+            return cython.cast(Collective, collective).call(self, positional, keywords, stream)
         except TypeError:
             name_counts_on_device(dict(zip(collective.parameters, positional, strict=False), **keywords))
             raise
@@ -127,7 +128,7 @@ def methods_for(collective: Collective) -> tuple[Callable[..., Any], Callable[..
             return doomed
 
     def plain_method(self: Any, *positional: Any, **keywords: Any) -> Any:
-        return collective.call_plain(self, positional, keywords)
+        return cython.cast(Collective, collective).call_plain(self, positional, keywords)
 
     return functools.wraps(collective.plain)(method), functools.wraps(collective.plain)(plain_method)
 

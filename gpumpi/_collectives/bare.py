@@ -6,6 +6,7 @@ Whatever it is unsure of it leaves to the mirrors, which also say what is wrong 
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import cython
@@ -43,6 +44,7 @@ _recall: Recall = recall
 _LARGEST_FOR_STANDBY: int = 64 << 10  # a longer call outlasts its wait
 _IN_PLACE: object = MPI.IN_PLACE
 _SUM: object = MPI.SUM
+_index: Any = operator.index
 _Op: type = MPI.Op
 _Datatype: type = MPI.Datatype
 _memory_at: Any = MPI.buffer.fromaddress
@@ -96,6 +98,7 @@ class Bare(Group):
     element: Element  # of what was read last
     root: int
     op: object
+    counts: list[int] | None  # of a `Reduce_scatter`
     codes: tuple[int, int] | None
     size: int
     rank: int
@@ -181,7 +184,7 @@ class Bare(Group):
             plan.element, plan.operation = self.codes
             source: Buffer = cython.cast(Buffer, self.received if self.sent is None else self.sent)
             plan.in_place = self.sent is None
-            plan.reduce(source, self.received if self._gets_result() else None, self.element.size, None)
+            plan.reduce(source, self.received if self._gets_result() else None, self.element.size, self.counts)
         return plan
 
     def stage(self, comm: object, sequence: Sequence) -> None:
@@ -251,6 +254,8 @@ class Bare(Group):
             arguments: tuple[object, ...] = (comm, send or receive)
         else:
             arguments = (comm, send or _IN_PLACE, receive or (_IN_PLACE if method.role == c_roles.SCATTER else None))
+        if self.counts is not None:
+            arguments += (self.counts,)
         if method.reduces:
             arguments += (halves.operation_for(self.element.datatype, self.op) if self.element.size == 2 else self.op,)
         if method.root_at < len(method.parameters):
@@ -264,7 +269,7 @@ def read_bare(
 ) -> Bare | None:
     """For a blocking call with equal blocks."""
     given: int = len(positional)
-    if method.role == c_roles.REDUCE_SCATTER or not method.buffers <= given + len(keywords) <= len(method.parameters):
+    if not method.buffers <= given + len(keywords) <= len(method.parameters):
         return None
     if keywords and not method.takes(given, keywords):
         return None
@@ -274,4 +279,7 @@ def read_bare(
     bare: Bare = Bare.__new__(Bare)
     bare.method, bare.arrays, bare.root, bare.size, bare.rank = method, (send, receive), root, team.size, team.rank
     bare.op = positional[method.op_at] if method.op_at < given else keywords.get("op", _SUM)
+    if method.role == c_roles.REDUCE_SCATTER:
+        counts: Any = positional[2] if given > 2 else keywords.get("recvcounts")
+        bare.counts = [_index(count) for count in counts]
     return bare if bare.read(send, receive) else None

@@ -14,6 +14,7 @@ from gpumpi._buffers.buffer import Buffer
 from gpumpi._buffers.spec import specs
 from gpumpi._collectives.algorithms.fan_out import FanOut
 from gpumpi._collectives.algorithms.tree import tree_broadcast
+from gpumpi._collectives.limits import limits
 from gpumpi._collectives.sequence import sequences
 from gpumpi._collectives.steps import Call, run
 from gpumpi._core.job import job
@@ -51,7 +52,7 @@ def choose(communicator: Communicator, buffer: Buffer) -> int:
     own = selector.ranking(buffer, peers.get(job.rank), 0)
     return next(
         (each.chunk_size for each in own if each.protocol.name == "shared"),
-        TREE_IN_PIECES if sequences.active else ORDINARY,
+        TREE_IN_PIECES if sequences.active and buffer.nbytes > limits.staged else ORDINARY,
     )
 
 

@@ -28,6 +28,7 @@ from gpumpi._core.job import Job, job
 from gpumpi._core.progress import Progress, progress
 from gpumpi._core.receipts import spoiled_calls
 from gpumpi._core.team import Team
+from gpumpi._library.calls import Mpi, mpi
 from gpumpi._p2p.library_requests import refuse_if_unattended
 from gpumpi._p2p.matching import communicators
 from gpumpi._p2p.posting import Poster, poster
@@ -36,6 +37,7 @@ _counters: Counters = counters
 _exposer: Exposer = exposer
 _job: Job = job
 _limits: Limits = limits
+_mpi: Mpi = mpi
 _poster: Poster = poster
 _progress: Progress = progress
 _sequences: Sequences = sequences
@@ -112,7 +114,7 @@ def on_host(
             root: object = positional[1] if len(positional) > 1 else keywords.get("root", 0)
             if _broadcasts(method, comm, send, root, None):
                 return None
-        request: object = method.plain(comm, *positional, **keywords) if keywords else method.plain(comm, *positional)
+        request: object = _mpi.call_method(method.plain, comm, positional, keywords)
         if sequence is not None and method.blocking:
             sequence.leave_library()
         elif sequence is not None:

@@ -135,8 +135,8 @@ class Sequence:
 
     def vote(self, method: Method, stance: int, weight: int, patience: int) -> int:
         """For a blocking call, with the engine locked. Within a node, it gives up after `patience` unless that is 0."""
-        if self.undecided:
-            self.settle(False)
+        while self.undecided:  # not by `settle`: under a lock that is taken twice, no other thread gets its turn
+            _progress.step()
         if not self.cast(method, stance, weight):
             return c_board.DECLINED
         self.voting = method

@@ -30,5 +30,6 @@ cdef extern from "gpumpi/_library/calls.h":
     i64 handle_address(object)
     i64 get_handle(object)
     void set_handle(object, i64 handle)
+    object call_method(object function, object owner, tuple positional, dict keywords)
     object get_payload(object)
     void set_payload(object, object)

@@ -232,3 +232,12 @@ static inline PyObject *new_request(PyObject *no_arguments) {
     Py_SET_REFCNT(request, 1);
     return request;
 }
+
+/* `function(owner, *positional, **keywords)`, for which Cython would make two tuples and a dictionary. */
+static inline PyObject *call_method(PyObject *function, PyObject *owner, PyObject *positional, PyObject *keywords) {
+    Py_ssize_t count = PyTuple_GET_SIZE(positional);
+    PyObject *arguments[8] = {owner};
+    if (count > 7) return PyErr_Format(PyExc_TypeError, "no method of MPI's takes %zd arguments", count);
+    for (Py_ssize_t index = 0; index < count; index++) arguments[index + 1] = PyTuple_GET_ITEM(positional, index);
+    return PyObject_VectorcallDict(function, arguments, count + 1, keywords);
+}

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
+from typing import Any
 
 import cython
 from cython.cimports.gpumpi._base.c_task import Envelope, address_of
@@ -62,6 +63,11 @@ class Mpi:
 
     def handle(self, mpi_object: object) -> int:
         return c_calls.get_handle(mpi_object)
+
+    def call_method(
+        self, function: object, owner: object, positional: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Any:
+        return c_calls.call_method(function, owner, positional, keywords)
 
     def set_handle(self, mpi_object: object, handle: int) -> None:
         c_calls.set_handle(mpi_object, handle)

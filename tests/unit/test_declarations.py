@@ -98,6 +98,11 @@ def test_two_classes_of_one_name_are_kept_apart(declare):
     ]
 
 
+def test_another_modules_function_is_called_in_c_if_it_is_a_c_function(declare):
+    modules = {"a": "def quick(): ...\ndef slow(*values): ...", "b": "from a import quick as call, slow"}
+    assert declare(modules)[1] == ["from a cimport quick as call"]
+
+
 def test_a_class_that_overrides_is_not_final(declare):
     (lines,) = declare({"a": "class Base:\n    def run(self): ...\nclass Child(Base):\n    def run(self): ..."})
     assert "@cython.final" not in lines

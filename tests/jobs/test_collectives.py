@@ -204,3 +204,16 @@ def test_several_ranks_side_by_side_stage_a_small_array_by_kernel(run, ranks, mp
     """
     found = json.loads(run(program, ranks=ranks, env={"EMULATOR_MPS": mps, "GPUMPI_PROTOCOLS": "eager,staged"}).stdout)
     assert found[0][0] == 1 + 100 * (ranks - 1) and found[1] == [1, 1, engine_copies]
+
+
+def test_broadcast_in_messages_is_staged_up_to_the_threshold(run):
+    program = """
+        found = []
+        for size in (256 << 10, (256 << 10) + 1):
+            array, counts = support.device(support.pattern(size, comm.rank)), support.Counts()
+            comm.Bcast(array)
+            support.assert_holds(array, support.pattern(size, 0))
+            found.append([counts["collectives", way] for way in ("staged", "p2p")])
+        report(found)
+    """
+    assert json.loads(run(program, env={"GPUMPI_PROTOCOLS": "eager,staged"}).stdout) == [[[1, 0], [0, 1]]] * 2

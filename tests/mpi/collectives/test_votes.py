@@ -1,6 +1,7 @@
 """Which calls run on the GPU: with host ranks, late ranks, ranks that call through plain mpi4py, and errors."""
 
 import functools
+import threading
 import time
 
 import mpi4py.MPI
@@ -48,6 +49,19 @@ def test_communicator_without_a_lineage_votes_once_it_is_exclusive(route):
     assert summed(gpumpi.wrap(merged, exclusive=True)) == {route.reducing: 1}
     for each in (merged, joined, half):
         each.Free()
+
+
+def test_other_threads_run_while_a_call_waits_behind_an_open_vote(world):
+    array = device(np.ones(N))
+    wakers = [threading.Timer(0.05, world.send, (None, rank)) for rank in range(1, world.size) if world.rank == 0]
+    if world.rank:
+        world.recv(source=0)
+    request = world.Iallreduce(MPI.IN_PLACE, array)
+    for waker in wakers:
+        waker.start()
+    assert summed(world)
+    request.Wait()
+    assert_holds(array, np.full(N, float(world.size)))
 
 
 def test_user_operation_says_why_it_is_staged(world):

@@ -32,6 +32,14 @@ class Mapping:
     users: int
     idle_sweeps: int
 
+    def bars_others(self) -> bool:
+        """Whether its refusal holds for the peer's other regions too.
+
+        One of the user's allocations may fail to open where the next does not. So may any region at whose address the
+        MPI library still has freed memory mapped.
+        """
+        return self.refused and self.lasting and "ALREADY_MAPPED" not in str(self.failure)
+
     def release(self) -> None:
         self.users -= 1
         self.idle_sweeps = 0

@@ -105,10 +105,7 @@ class IncomingChunk(Chunk):
         _counters.fall_back(self.protocol.name, reason)
         record.begin(c_wire.REFUSE, 0, self.number)
         if self.mapping is not None and self.mapping.refused:
-            # One of the user's allocations may fail to open where the next does not. So may any region at
-            # whose address the MPI library still has freed memory mapped.
-            alone: bool = not self.mapping.lasting or "ALREADY_MAPPED" in reason
-            record.fields.flag = c_wire.REFUSED_REGION if alone else c_wire.REFUSED_PROTOCOL
+            record.fields.flag = c_wire.REFUSED_PROTOCOL if self.mapping.bars_others() else c_wire.REFUSED_REGION
         if self.unreachable:
             record.fields.flag = c_wire.REFUSED_PROTOCOL
         record.put_text(reason)

@@ -217,3 +217,20 @@ def test_broadcast_in_messages_is_staged_up_to_the_threshold(run):
         report(found)
     """
     assert json.loads(run(program, env={"GPUMPI_PROTOCOLS": "eager,staged"}).stdout) == [[[1, 0], [0, 1]]] * 2
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("fault, later", [(208, "mapped"), (801, "shares")], ids=["collision", "no-ipc"])
+def test_region_that_collides_with_a_mapping_of_the_librarys_does_not_cost_later_calls(run, fault, later):
+    """The first call goes through the outbox, and the later ones map the array itself."""
+    program = """
+        array, found = support.device(numpy.ones(200_000)), []
+        for _ in range(3):
+            counts = support.Counts()
+            comm.Allreduce(MPI.IN_PLACE, array)
+            found += [way for way in ("mapped", "shares") if counts["collectives", way]]
+        support.assert_holds(array, numpy.full(array.size, 8.0))
+        report(found)
+    """
+    env = {"EMULATOR_MPS": 1, "EMULATOR_FAIL": f"cuIpcOpenMemHandle={fault}"}
+    assert json.loads(run(program, env=env).stdout) == [["shares", later, later]] * 2

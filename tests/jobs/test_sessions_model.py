@@ -14,10 +14,13 @@ from gpumpi import MPI
 
 try:
     instance = MPI.Session.Init()
+    group = MPI.Group.Create_from_session_pset(instance, "mpi://WORLD")
+    comm = MPI.Intracomm.Create_from_group(group)
 except NotImplementedError:
     raise SystemExit(print("unsupported"))
-group = MPI.Group.Create_from_session_pset(instance, "mpi://WORLD")
-comm = MPI.Intracomm.Create_from_group(group)
+except MPI.Exception as error:
+    assert error.error_code == MPI.ERR_UNSUPPORTED_OPERATION
+    raise SystemExit(print("unsupported"))
 mine, theirs = cupy.asarray(np.full(9000, 1 + comm.rank)), cupy.asarray(np.full(9000, 0))
 comm.Sendrecv(mine, 1 - comm.rank, 5, theirs)
 assert (theirs.get() == 2 - comm.rank).all() and gpumpi.stats()["sent"]["eager"]["messages"] == 1
@@ -34,7 +37,7 @@ print("done")
 
 
 def test_device_arrays_without_the_world_model(launch):
-    output = launch.script(PROGRAM).stdout
-    if "unsupported" in output:
-        pytest.skip("the library is from before MPI 4")
-    assert output.count("done") == 2
+    job = launch.script(PROGRAM, check=False)
+    if "unsupported" in job.stdout:
+        pytest.skip("the library is from before MPI 4, or is Open MPI on UCX")
+    assert (job.returncode, job.stdout.count("done")) == (0, 2), job.stderr

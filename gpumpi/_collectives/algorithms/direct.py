@@ -181,7 +181,7 @@ class Direct:
             self._check_peer(mapping)
         region: Region | None = _mappings.open(mapping, None if self.on_host else self.plan.gpu)
         if region is None:
-            self._give_up(mapping.failure, mapping.refused and record.gpu != 0)
+            self._give_up(mapping.failure, mapping.bars_others() and record.gpu != 0)
         assert region is not None
         if record.gpu and region.gpu is not self.plan.gpu:
             self._give_up("the memory is mapped for another GPU of this rank", False)

@@ -12,6 +12,8 @@ GENERATED = Path("build/declarations")
 # For debugging: with the checks, a window of 16 KiB messages takes 6% longer.
 CHECK_NONE = bool(os.environ.get("CHECK_NONE"))
 BUILD = "build/checked" if CHECK_NONE else "build"
+# For tests: `-Og` compiles in a third of the time.
+OPTIMISE = os.environ.get("OPTIMISE", "-O2")
 QUIET = ["-Wno-unused-function", "-Wno-unused-variable", "-Wno-array-bounds"]
 DIRECTIVES = {
     # The C types come from the generated declarations, where `int` is a machine integer.
@@ -37,7 +39,7 @@ if __name__ == "__main__":
             include_dirs=["."],
             depends=[str(header) for header in Path("gpumpi").rglob("*.h")],
             extra_compile_args=[
-                "-O2",
+                OPTIMISE,
                 "-fno-plt",
                 "-fomit-frame-pointer",
                 "-g0",

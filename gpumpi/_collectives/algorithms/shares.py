@@ -186,7 +186,7 @@ class Shares:
         share.rows = number % (self.levels + 1) * self.room + self.used[number]
         self.used[number] += len(members) * self.pitch
         assert self.used[number] <= self.room
-        free = self.users[number - self.levels - 1] if number > self.levels else []
+        free = self._former_users(number)
         filled = [
             schedule.add(
                 self.call.receive(self.scratch.part(share.rows + row * self.pitch, share.length), members[row]),
@@ -201,6 +201,13 @@ class Shares:
         )
         (self.users if share.needs else self.readers)[number].append(own)
         share.needs = [*filled, own]
+
+    def _former_users(self, number: int) -> list[int]:
+        """Of that round's room. This rank need not have been a hub in the latest round that had it."""
+        for earlier in range(number - self.levels - 1, -1, -self.levels - 1):
+            if self.users[earlier]:
+                return self.users[earlier]
+        return []
 
     def _combine(self, share: Share, number: int, level: int) -> None:
         if (

@@ -99,7 +99,7 @@ def test_long_block_for_several_ranks(route, size):
     assert_holds(gathered, np.array([pattern(size, rank) for rank in range(comm.size)]))
     comm.Bcast(own, root)
     assert_holds(own, pattern(size, root))
-    assert ways(counts) == {"mapped": 2}
+    assert ways(counts) == {"mapped": 2} or comm.size == 1  # whose `Bcast` has nothing to map
 
 
 def test_ring_whose_neighbours_may_be_one_rank(route):

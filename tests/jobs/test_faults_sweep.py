@@ -10,6 +10,8 @@ pytestmark = pytest.mark.emulated
 PROTOCOLS = ["eager", "staged", "shared", "p2p"]
 # Small pools are quick to set up anew for each run.
 SETTINGS = {"GPUMPI_PINNED_LIMIT": "4MiB", "GPUMPI_OUTBOX_LIMIT": "1MiB", "EMULATOR_MPS": 1, "EMULATOR_LATENESS_US": 0}
+# Each run leaves the 2 MiB that a rank keeps for the check of peer copies, and they are never touched again.
+SETTINGS["EMULATOR_MEMORY"] = 32 << 30
 FIRST_USE = {"cuDevicePrimaryCtxRetain", "cuStreamCreateWithPriority", "cuModuleLoadData"}
 MEMORY = {"cuMemHostRegister", "cuMemAlloc", "cuIpcGetMemHandle", "cuIpcOpenMemHandle"}
 QUICK_CASES = {

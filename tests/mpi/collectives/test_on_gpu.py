@@ -264,6 +264,8 @@ def test_every_half_is_summed_in_float32(route, name):
 
 
 def test_bfloat16_through_the_library(world, monkeypatch):
+    if world.size == 1:
+        pytest.skip("needs two nodes")
     world = on_nodes(world, monkeypatch)
     dtype, counts = half_type("bfloat16"), Counts()
     total, largest = (device(np.arange(9).astype(dtype) * dtype.type(world.rank + 1)) for _ in range(2))

@@ -64,7 +64,7 @@ def test_the_programs_draw_from_every_call_keyword_and_kind_of_array():
         return {name for each in kind.__subclasses__() for name in {each.__name__} | readers(each)}
 
     dresses = [random_programs.HOST_DRESSES, random_programs.DEVICE_DRESSES, random_programs.GPU_DRESSES]
-    assert readers(Library) - {"Blanks"} == {"SegmentsLibrary", *(name for each in dresses for name in each.values())}
+    assert readers(Library) == {"Blanks", "SegmentsLibrary", *(name for each in dresses for name in each.values())}
     assert (
         set(gpumpi.__all__) - {"MPI", "DeviceError", "QueueError", "SettingError", "LayoutWarning", "stats"}
         == DRAWN_NAMES

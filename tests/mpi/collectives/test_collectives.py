@@ -187,8 +187,9 @@ def test_exscan_does_not_access_the_first_ranks_result(comm):
     target, counts = blank(N, dtype=np.int64), Counts()
     comm.Iexscan(device(np.arange(N)), target).Wait()
     assert_holds(target, np.arange(N) if comm.rank else blank(8 * N, "host"))
-    # In `shares`, every rank gets a share of the inputs.
-    assert "shares" in ways(counts) or counts["copies", "bytes_from_host"] <= 8 * N * comm.rank
+    # In `shares`, the first rank gets its share of the other's input: half of it, in whole grains.
+    share = 1536 * ("shares" in ways(counts))
+    assert counts["copies", "bytes_from_host"] <= (8 * N if comm.rank else share)
 
 
 @pytest.mark.parametrize("name", BETWEEN_GROUPS)

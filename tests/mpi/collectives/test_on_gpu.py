@@ -99,7 +99,8 @@ def test_long_block_for_several_ranks(route, size):
     assert_holds(gathered, np.array([pattern(size, rank) for rank in range(comm.size)]))
     comm.Bcast(own, root)
     assert_holds(own, pattern(size, root))
-    assert ways(counts) == {"mapped": 2} or comm.size == 1  # whose `Bcast` has nothing to map
+    # A lone rank's `Bcast` has nothing to map.
+    assert ways(counts) == ({"mapped": 2} if comm.size > 1 else {"mapped": 1, "host": 1})
 
 
 def test_ring_whose_neighbours_may_be_one_rank(route):

@@ -50,6 +50,7 @@ def stats() -> dict[str, Any]:
             "links": dict(counters.queue_links),
             "launches": counters.queue_launches,
             "overlapped": counters.overlapped_launches,
+            "borrowed": counters.borrowed_allocations,
         },
         "spills": counters.spills,
         "mappings": {"open": mappings.open_count, "opened": counters.mappings_opened, "hits": counters.mapping_hits},

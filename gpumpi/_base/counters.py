@@ -38,6 +38,7 @@ class Counters:
     queue_links: dict[str, int]
     queue_launches: int
     overlapped_launches: int
+    borrowed_allocations: int
 
     def __init__(self) -> None:
         self.sent = {name: Tally() for name in PROTOCOL_NAMES}

@@ -114,6 +114,15 @@ class Buffer(Place):
         self.nbytes, self.contiguous = other.nbytes, other.contiguous
         self.address = self.piece.base = other.address + shift
 
+    def alias(self) -> Buffer:
+        """One of the same bytes, which may then be narrowed."""
+        other: Buffer = Buffer.__new__(Buffer)
+        other.set_like(self, 0)
+        other.gpu, other.managed, other.stream, other.export = self.gpu, self.managed, self.stream, self
+        other.allocation_base, other.allocation_size = self.allocation_base, self.allocation_size
+        other.allocation_id = self.allocation_id
+        return other
+
     def place_runs(self) -> None:
         """Once it is known where the memory lies: puts the run table where the mover can read it."""
         if self.runs is not None:

@@ -241,11 +241,7 @@ class Specs:
 
     def describe_part(self, whole: Buffer, skip: int, items: int, plan: TypePlan, absolute: bool) -> Buffer:
         """`items` of a datatype, `skip` bytes into an array that has been described."""
-        part: Buffer = Buffer.__new__(Buffer)
-        part.set_like(whole, 0)
-        part.gpu, part.managed, part.stream, part.export = whole.gpu, whole.managed, whole.stream, whole
-        part.allocation_base, part.allocation_size = whole.allocation_base, whole.allocation_size
-        part.allocation_id = whole.allocation_id
+        part: Buffer = whole.alias()
         self._take(part, skip, items, plan.extent, plan, absolute)
         return part
 

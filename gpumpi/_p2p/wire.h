@@ -46,7 +46,7 @@ typedef struct {
 _Static_assert(sizeof(Token) == 224, "a token is a multiple of 32 bytes");
 
 /* A control message stays under 4 KiB, up to which every MPI library sends without a handshake. */
-enum { WIRE_VERSION = 3, TOKEN_SIZE = sizeof(Token), CONTROL_SIZE = 4000 };
+enum { WIRE_VERSION = 4, TOKEN_SIZE = sizeof(Token), CONTROL_SIZE = 4000 };
 
 typedef struct {
     _Alignas(WireRecord) char bytes[CONTROL_SIZE];

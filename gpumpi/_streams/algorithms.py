@@ -4,20 +4,19 @@
 from cython.cimports.gpumpi._streams import c_link
 
 from gpumpi._buffers.buffer import Buffer
+from gpumpi._streams.loans import Loans
 from gpumpi._streams.sequencer import Scratch, Sequencer
 from gpumpi._streams.table import Posting, new_posting
 
 # One launch reduces among so many ranks, or sends to so many. More ranks take a tree.
 FAN = 16
 # Up to so many bytes for a lane to send, one launch that sends everything to everyone beats two that send shares.
-_ONE_LAUNCH_UP_TO: int = 40 << 10
+ONE_LAUNCH_UP_TO = 40 << 10
 
 
 def part_of(buffer: Buffer, offset: int, length: int) -> Buffer:
-    part: Buffer = Buffer.__new__(Buffer)
-    part.set_like(buffer, 0)
+    part: Buffer = buffer.alias()
     part.narrow(offset, length)
-    part.export = buffer
     return part
 
 
@@ -26,6 +25,9 @@ class Algorithms:
     rank: int
     size: int
     fan: int
+    one_launch_up_to: int
+    pairs_take_one: bool
+    loans: Loans
     scratch: Scratch
     batch: list[Posting]
     # Of the call.
@@ -37,26 +39,32 @@ class Algorithms:
 
     def __init__(self, sequencer: Sequencer) -> None:
         self.sequencer, self.rank, self.size, self.fan = sequencer, sequencer.rank, sequencer.size, FAN
-        self.scratch, self.batch = Scratch(sequencer.gpu), []
+        self.one_launch_up_to, self.pairs_take_one = ONE_LAUNCH_UP_TO * sequencer.table.geometry.lanes, True
+        self.loans, self.scratch, self.batch = sequencer.loans, Scratch(sequencer.gpu), []
 
     def begin(self, kind: int, root: int, element: int, operation: int, in_place: bool) -> None:
         self.tag = (kind + 8 * (operation + 16 * (element + 32 * root))) % (1 << 31)
         self.element, self.operation, self.in_place, self.batch = element, operation, in_place, []
         self.own_source = 0
+        self.loans.borrow()
 
-    def _add(self, buffer: Buffer | None, nbytes: int, peer: int, sends: bool, roles: int) -> None:
+    def _add(self, buffer: Buffer | None, nbytes: int, peer: int, sends: bool, roles: int) -> Posting:
         posting: Posting = new_posting(self.sequencer.link(peer, sends, True), buffer, nbytes, self.tag, roles)
         posting.roles |= c_link.AWAITED
         if peer == self.rank and not sends:
             posting.source, self.own_source = self.own_source, 0
         self.batch.append(posting)
+        return posting
 
     def _send(self, buffer: Buffer, peer: int) -> None:
-        """One to this rank itself comes before its receive, which reads whole aligned words from where they lie."""
-        roles: int = c_link.LEADS if self.in_place else 0
-        if peer == self.rank and buffer.contiguous and (buffer.address | buffer.nbytes) % 16 == 0:
-            roles, self.own_source = roles | c_link.HOLLOW, buffer.address
-        self._add(buffer, buffer.nbytes, peer, True, roles)
+        """Whole aligned words are read from where they lie. A send to this rank itself comes before its receive."""
+        posting: Posting = self._add(buffer, buffer.nbytes, peer, True, c_link.LEADS if self.in_place else 0)
+        if not buffer.contiguous or (buffer.address | buffer.nbytes) % 16:
+            return
+        if peer == self.rank:
+            posting.roles, self.own_source = posting.roles | c_link.HOLLOW, buffer.address
+        elif not self.in_place:
+            posting.source = self.loans.offer(buffer, peer)
 
     def _receive(self, buffer: Buffer, peer: int) -> None:
         self._add(buffer, buffer.nbytes, peer, False, c_link.TRAILS if self.in_place else 0)
@@ -166,7 +174,7 @@ class Algorithms:
     def allreduce(self, source: Buffer, target: Buffer) -> None:
         if self.size > self.fan:
             self.bcast(self._reduce_to_first(source, target), 0)
-        elif self.size <= 2 or source.nbytes * self.size <= _ONE_LAUNCH_UP_TO * self.sequencer.table.geometry.lanes:
+        elif self.size <= 1 + self.pairs_take_one or source.nbytes * self.size <= self.one_launch_up_to:
             self._reduce_blocks([source] * self.size, target)
         else:
             length: int = ((source.nbytes - 1) // (self.size * c_link.GRAIN) + 1) * c_link.GRAIN

@@ -4,6 +4,7 @@ cdef extern from "gpumpi/_device/kernels/link.h" nogil:
     enum: SLOTS, GRAIN, SLOT_PREFIX, ACK_PITCH, MOST_LANES, MOST_PENDING, LINK_THREADS, EVERY_TAG
     enum: AWAITED, OPERAND, RESULT, LEADS, TRAILS, HOLLOW, INLINE_WORDS, SOLO_LOADS, SHARED_BYTES
     enum: TOO_LONG, WRONG_TAG, DISAGREEMENT, OVERLAPPING_LAUNCHES, CLOSED, RANK_FAILED, PROXY_FAILED, OUT_OF_STEP
+    enum: MOST_LOANS, MOST_BORROWERS, IS_MAPPED
     ctypedef struct Header:
         pass
     ctypedef struct Counts:
@@ -22,16 +23,23 @@ cdef extern from "gpumpi/_device/kernels/link.h" nogil:
     ctypedef struct Wait:
         int peer, tag, sends, collective
         unsigned long long serial
+    ctypedef struct Loan:
+        i64 identity, address, size
+        char handle[64]
+        i64 shifts[MOST_BORROWERS]
     ctypedef struct QueueStatus:
         unsigned abort, wake, maps
         int fault, peer, tag, sent_tag
         i64 length, sent_length
         Wait waits[1]
+        i64 revision
+        i64 seen[1]
+        Loan loans[1]
     ctypedef struct LinkOrder:
         i64 table, status, lane_memory
         int shared_words, slot_size, longest, unit, steps, width
         short links, transfers, first_operand, operands, result
-        char lane_bits, window_bits, element, operation, sends, receives, solo, result_is_direct, waits
+        char lane_bits, window_bits, element, operation, sends, receives, lends, solo, result_is_direct, waits
         unsigned resumes, suspends
         i64 words[1]
     bint is_regular(const Piece *piece)
@@ -48,4 +56,5 @@ cdef extern from "gpumpi/_streams/proxy.h" nogil:
     void rouse(Carrier *carrier)
     void stop_carrying(Carrier *carrier, bint finishes)
     void acquire()
+    void release()
     void abort_queue(i64 status, int reason)

@@ -110,6 +110,7 @@ class Collectives:
             target = part_of(target, 0, target.nbytes // blocks)
         if target is not None:
             _require_bytes(source, target.nbytes * blocks)
+            in_place |= source.address == target.address
         self._enter(sequencer, kind, root, in_place)
         if kind == _REDUCE or target is None:
             self.algorithms.reduce(source, target, root)
@@ -127,6 +128,7 @@ class Collectives:
         else:
             outgoing = incoming if in_place else self._blocks(sendbuf, False, self.size, varying)
         _require_bytes(outgoing[self.rank], incoming[self.rank].nbytes)
+        in_place |= outgoing[self.rank].address == incoming[self.rank].address
         self._enter(sequencer, kind, 0, in_place and kind != _ALLGATHER)
         self.algorithms.exchange(outgoing, incoming)
 

@@ -134,6 +134,7 @@ class Queue:
             if sequencer.pending:
                 sequencer.nudge()
             sequencer.leave()
+            sequencer.loans.borrow()
         finally:
             self.call.end()
         for _ in pauses():
@@ -176,6 +177,7 @@ class Queue:
             if self.routes.proxy is not None:
                 self.routes.proxy.finish()
             waiting_kernels.statuses.remove(self.status)
+            self.sequencer.loans.close()
             self.close_mappings()
             wait_until(self.comm.Ibarrier().Test)
             self.comm.Free()
@@ -214,11 +216,12 @@ class Queues:
     def __init__(self) -> None:
         self.live: list[Queue] = []
         self.retired: list[Queue] = []
-        progress.chores.append(self.warn_of_stalls)
+        progress.chores.append(self.do_chores)
 
-    def warn_of_stalls(self) -> None:
+    def do_chores(self) -> None:
         for queue in list(self.live):
             queue.warn_of_stall()
+            queue.sequencer.loans.sweep()
 
     def release_retired(self) -> None:
         self.retired = [queue for queue in self.retired if not queue.release()]

@@ -38,6 +38,7 @@ typedef struct {
 typedef int (*PostCall)(i64 address, int count, i64 datatype, int peer, int tag, i64 comm, i64 *request);
 
 static inline void acquire(void) { __atomic_thread_fence(__ATOMIC_ACQUIRE); }
+static inline void release(void) { __atomic_thread_fence(__ATOMIC_RELEASE); }
 
 static inline void abort_queue(i64 address, int reason) {
     QueueStatus *status = (QueueStatus *)address;

@@ -39,6 +39,8 @@ class Member(NamedTuple):
     gpu: int
     under_mps: bool
     status: bytes
+    world_rank: int
+    may_lend: bool
 
     def takes_turns_with(self, other: "Member") -> bool:
         return self.gpu == other.gpu and self.rank != other.rank and not (self.under_mps and other.under_mps)
@@ -73,7 +75,10 @@ class Routes:
 
     def connect(self, node: MPI.Intracomm) -> None:
         """Collective. Raises on every rank or on none."""
-        own = Member(self.rank, self.gpu.identity, self.gpu.hardware.under_mps, self.status.handle())
+        may_lend = settings.direct and job.threaded  # only the progress thread finds out that an array has been freed
+        own = Member(
+            self.rank, self.gpu.identity, self.gpu.hardware.under_mps, self.status.handle(), job.rank, may_lend
+        )
         self.members: list[Member] = node.allgather(own)
         self.index = {member.rank: index for index, member in enumerate(self.members)}
         self.waiters = {each.rank for each in self.members if any(map(each.takes_turns_with, self.members))}
@@ -86,6 +91,8 @@ class Routes:
         self.on_node = self.choose_on_node(node)
         if self.on_node == "proxy":
             self.geometry = self.geometry_for("proxy")
+        # A loan lasts until it has been read, which costs ranks that take turns another turn.
+        self.lends = self.on_node == "p2p" and not self.waiters and all(each.may_lend for each in self.members)
         self.uses_proxy = self.spans_nodes or self.on_node == "proxy"
         if not least(self.comm, job.threaded or not self.uses_proxy):
             raise RuntimeError(

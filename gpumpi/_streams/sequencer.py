@@ -18,6 +18,7 @@ from gpumpi._device.gpu import Gpu
 from gpumpi._device.ordering import Ordering, Watch
 from gpumpi._memory.pool import Slot
 from gpumpi._memory.pools import pools
+from gpumpi._streams.loans import Loans
 from gpumpi._streams.proxy import Proxy
 from gpumpi._streams.routes import Routes
 from gpumpi._streams.status import RANK_FAILED, Status
@@ -71,6 +72,7 @@ class Sequencer:
     gpu: Gpu
     status: Status
     proxy: Proxy | None
+    loans: Loans
     ordering: Ordering
     kernel: int
     reducing_kernel: int
@@ -95,7 +97,7 @@ class Sequencer:
         self.status, self.proxy, self.lane_memory = routes.status, routes.proxy, routes.lane_memory
         self.ordering, self.side_stream, self.kernel = ordering, side_stream, self.gpu.kernels["advance_links"]
         self.reducing_kernel = self.gpu.kernels["reduce_links"]
-        self.takes_turns = routes.rank in routes.waiters
+        self.takes_turns, self.loans = routes.rank in routes.waiters, Loans(routes)
         self.table, self.table_memory, self.uploaded = Table(routes.geometry), Scratch(self.gpu), b""
         self.links, self.pending, self.graphs, self.used = {}, [], [], deque()
         self.running, self.captured = Tail(), Tail()

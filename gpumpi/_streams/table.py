@@ -66,7 +66,7 @@ class Posting:
     buffer: Buffer | None  # None for an operand, which is only combined
     array: object
     nbytes: int
-    source: int  # the address of its hollow send's bytes, or 0
+    source: int  # as in a `Transfer`
     position: int
     tag: int
     roles: int
@@ -171,6 +171,7 @@ class Table:
             link.filled += 1
             self._write_transfer(posting, self.words + self.link_count * link_size + place * transfer_size)
             posting.place = place
+            order.lends |= posting.source != 0 and link.end.sends
             if posting.roles & c_link.OPERAND:
                 order.first_operand, order.operands = place - order.operands, order.operands + 1
             if posting.roles & c_link.RESULT and posting.buffer is not None:

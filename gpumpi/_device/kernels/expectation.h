@@ -24,11 +24,13 @@ struct Expectation : Lane {
         return true;
     }
 
-    METHOD bool await_word(const LinkEnd &link, u64 fragment, int half, const Transfer &receive) const {
+    METHOD bool await_word(const LinkEnd &link, int entry, int half, const Transfer &receive) const {
+        Window &window = windows()[receive.link];
+        u64 fragment = window.counts.fragments + entry, word;
         const volatile i64 *address = header_of(link, fragment) + half;
-        u64 word;
         for (int polls = 0; !is_of_lap(word = load_acquire(address), fragment); polls++, let_others_run())
             if (polls == PATIENT_POLLS) return false;
+        if (half && word & IS_LENT) borrow(window, entry);
         return half ? accepts(receive, (int)word) : size_in(word) == receive.length;
     }
 
@@ -45,8 +47,18 @@ struct Expectation : Lane {
             const Transfer &transfer = transfers()[number];
             if (!half) add_work(number, transfer.length, transfer.stripe, first + entry - transfer.position, entry, false);
             if (!half && !entry) window.moved = count;
-            if (!link.sends) as_expected = await_word(link, window.counts.fragments + entry, half, transfer);
+            if (!link.sends) as_expected = await_word(link, entry, half, transfer);
             else if (half && !entry) as_expected = await_room(link, window, count);
+        }
+        return !__syncthreads_or(!as_expected);
+    }
+
+    /* After the last step. What follows the launch may change a lent array, so its peers must be done with it. */
+    METHOD bool await_returns() const {
+        bool as_expected = true;
+        EACH(index, order.links) {
+            Window &window = windows()[index];
+            if (links[index].sends && window.lent) as_expected = as_expected && await_room(links[index], window, SLOTS + window.moved);
         }
         return !__syncthreads_or(!as_expected);
     }

@@ -107,15 +107,14 @@ template <int BYTES> struct alignas(BYTES) Packed<BYTES, true> {
 struct RangeReduction {
     const Window *windows;
     int operands, operation, pitch, entry, skip;
-    int own;    /* the row of this rank's operand */
-    i64 source; /* where its range lies, if that is not in its slot */
+    i64 offset; /* of the range in the message */
     char *result;
     int length, thread, threads;
 
     __device__ __forceinline__ const char *row(int index) const {
         const Window &window = windows[index];
         i64 slot = window.slots + ((unsigned)window.counts.fragments + entry) % SLOTS * pitch + skip;
-        return REACH(char, index == own && source ? source : slot, length);
+        return REACH(char, window.lent ? window.lent + offset : slot, length);
     }
 
     /* A thread goes through every row of one of its words, and then through those of the next. */

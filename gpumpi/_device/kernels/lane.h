@@ -68,42 +68,53 @@ struct Lane {
     }
     METHOD unsigned claim() const { return atomicCAS(&memory().state, order.resumes, LANE_RUNNING); }
     METHOD int room(const Window &window) const { return SLOTS - (int)(window.counts.fragments - window.counts.acknowledged); }
+    METHOD i64 slot_of(const Window &window, int entry) const {
+        return window.slots + ((unsigned)window.counts.fragments + entry) % SLOTS * (order.slot_size + SLOT_PREFIX);
+    }
+
+    /* A send is lent once its peer has mapped the array, so a graph that was captured before that gains too. */
+    METHOD i64 lent_at_start(const LinkEnd &link) const {
+        if (!link.collective) return 0;
+        const Transfer &transfer = transfers()[link.first];
+        if (!link.sends || !transfer.source) return transfer.source;
+        i64 shift = *REACH(volatile i64, transfer.source, 8);
+        return shift ? transfer.address + shift - IS_MAPPED : 0;
+    }
+    METHOD void borrow(Window &window, int entry) const { window.lent = *REACH(volatile i64, slot_of(window, entry), 8); }
 
     /* Fragment `index` of a message of that size and stripe, at an entry of its link's window. */
     METHOD void add_work(int number, i64 size, i64 stripe, unsigned index, int entry, bool fills) const {
         const Transfer &transfer = transfers()[number];
         const Window &window = windows()[transfer.link];
-        bool sends = links[transfer.link].sends;
+        bool sends = links[transfer.link].sends, lends = sends && window.lent;
         i64 done = (i64)index * order.slot_size, offset = blockIdx.x * stripe + done;
         i64 left = (size < transfer.length ? size : transfer.length) - offset;
         int most = stripe - done < order.slot_size ? stripe - done : order.slot_size, length = left < 0 ? 0 : left < most ? left : most;
-        if (transfer.roles & HOLLOW || (transfer.roles & (OPERAND | RESULT)) == OPERAND) length = 0;
+        if (lends || transfer.roles & HOLLOW || (transfer.roles & (OPERAND | RESULT)) == OPERAND) length = 0;
         if (!sends && !length) return;
-        u64 fragment = window.counts.fragments + entry, lap = lap_of(fragment);
-        u64 marks = (index ? 0 : OPENS_MESSAGE) | (fills ? FILLS_RING : 0);
-        i64 slot = window.slots + (unsigned)fragment % SLOTS * (order.slot_size + SLOT_PREFIX);
-        if (transfer.source && !(transfer.roles & RESULT)) slot = transfer.source + offset;
+        u64 lap = lap_of(window.counts.fragments + entry);
+        u64 marks = (index ? 0 : OPENS_MESSAGE | (lends ? IS_LENT : 0)) | (fills ? FILLS_RING : 0);
         unsigned char kind = sends | (transfer.parts ? HAS_PARTS : 0) | (transfer.roles & RESULT ? COMBINES : 0);
         Header header = {lap | size, lap | marks | (u64)length << 32 | (unsigned)transfer.tag};
-        work()[atomicAdd(&block().work, 1)] = {slot, transfer.address + offset, header, length, (short)number, (unsigned char)entry, kind};
+        work()[atomicAdd(&block().work, 1)] = {slot_of(window, entry), offset, header, length, (short)number, (unsigned char)entry, kind};
     }
 
     template <bool REDUCES> METHOD void move_unit(const Work &fragment, int skip, int thread, int threads) const {
         int length = least(fragment.length - skip, order.unit), kind = fragment.kind;
-        char *slot = REACH(char, fragment.slot + skip, length);
         const Transfer &transfer = transfers()[fragment.transfer];
+        const Window *window = windows() + transfer.link;
+        i64 offset = fragment.offset + skip;
+        char *slot = REACH(char, window->lent && !(kind & COMBINES) ? window->lent + offset : fragment.slot + skip, length);
         if (REDUCES && kind & COMBINES) {
-            int own = fragment.transfer - order.first_operand;
-            i64 source = transfer.source ? transfer.source + fragment.place - transfer.address + skip : 0;
-            char *result = order.result_is_direct ? REACH(char, fragment.place + skip, length) : slot;
-            with_element(order.element, RangeReduction{windows() + transfer.link - own, order.operands, order.operation, order.slot_size + SLOT_PREFIX,
-                                                       fragment.entry, skip, own, source, result, length, thread, threads});
+            char *result = order.result_is_direct ? REACH(char, transfer.address + offset, length) : slot;
+            with_element(order.element, RangeReduction{window - (fragment.transfer - order.first_operand), order.operands, order.operation,
+                                                       order.slot_size + SLOT_PREFIX, fragment.entry, skip, offset, result, length, thread, threads});
             if (order.result_is_direct) return;
             __syncwarp();
         }
         const Piece *parts = (const Piece *)(transfers() + order.transfers);
         int count = kind & HAS_PARTS ? transfer.parts : 0;
-        move_range(count ? parts + transfer.first_part : parts, count, fragment.place + skip, slot, length, kind & SENDS, thread, threads);
+        move_range(count ? parts + transfer.first_part : parts, count, transfer.address + offset, slot, length, kind & SENDS, thread, threads);
     }
 
     /* The warps take the first unit of each fragment in turn, then the second, and so on. */
@@ -130,7 +141,9 @@ struct Lane {
             if (!(fragment.kind & SENDS)) continue;
             int link = transfers()[fragment.transfer].link;
             volatile i64 *header = header_of(links[link], windows()[link].counts.fragments + fragment.entry);
-            if (fragment.length) release_fence();
+            bool lends = fragment.header.label & IS_LENT;
+            if (lends) *REACH(i64, fragment.slot, 8) = windows()[link].lent;
+            if (lends || fragment.length) release_fence();
             header[0] = fragment.header.size, header[1] = fragment.header.label;
             if (links[link].wake) wake(links[link].wake);
         }

@@ -12,7 +12,8 @@ GPUMPI_INLINE void open_windows(Lane &lane, unsigned &found) {
     if (threadIdx.x == 0) found = lane.claim();
     EACH_FROM_LAST(i, order.links) {
         Counts loaded = i == own ? *counts : lane.counts_of(lane.links[i]);
-        lane.windows()[i] = Window{loaded, slot_at(lane.links[i].ring, gridDim.x, order.slot_size, blockIdx.x, 0), {0, 0}, 0, 0, 0, 0};
+        i64 slots = slot_at(lane.links[i].ring, gridDim.x, order.slot_size, blockIdx.x, 0);
+        lane.windows()[i] = Window{loaded, slots, lane.lent_at_start(lane.links[i]), {0, 0}, 0, 0, 0, 0};
     }
     if (order.shared_words) lane.links = (const LinkEnd *)lane.shared_table();
 }
@@ -46,7 +47,10 @@ template <bool REDUCES> GPUMPI_INLINE void advance(const LinkOrder &order) {
         if (!expects && !matching.find_work(takes_over)) break;
         lane.move<REDUCES>(expects ? order.longest : order.slot_size);
         lane.publish();
-        if (expects && step + 1 == order.steps + order.receives) break;
+        if (expects && step + 1 == order.steps + order.receives) {
+            if (!order.lends || expectation.await_returns()) break;
+            matches = true;
+        }
         lane.end_round();
         expects ? __syncthreads() : matching.commit();
     }

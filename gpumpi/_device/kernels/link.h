@@ -23,11 +23,13 @@ enum {
 /* Announces a fragment. Each word starts with the ring's lap, so the two may become visible in any order. */
 typedef struct {
     u64 size;  /* of the whole message */
-    u64 label; /* the two marks, the fragment's length, and in the low half the tag */
+    u64 label; /* the marks, the fragment's length, and in the low half the tag */
 } Header;
 
 #define OPENS_MESSAGE (1ULL << 55)
 #define FILLS_RING (1ULL << 54) /* so its sender may have to be woken when there is room again */
+/* The message stays in its sender's array. Its opening slot holds that address, and its other slots nothing. */
+#define IS_LENT (1ULL << 53)
 
 GPUMPI_INLINE u64 lap_of(u64 fragment) { return (fragment / SLOTS + 1) << 56; }
 GPUMPI_INLINE int is_of_lap(u64 word, u64 fragment) { return !((word ^ lap_of(fragment)) >> 56); }
@@ -78,7 +80,7 @@ enum {
 typedef struct {
     i64 address; /* 0 if it has parts */
     i64 length, stripe;
-    i64 source;   /* the memory of its hollow send, or 0 */
+    i64 source;   /* 0, or for a receive the memory of its hollow send, and for a send its place among a loan's `shifts` */
     int position; /* of its first fragment among the link's `fragments` */
     int tag;
     int first_part, parts;
@@ -114,6 +116,16 @@ typedef struct {
     u64 serial; /* 0 if the lane is not waiting; it differs from one wait to the next */
 } Wait;
 
+enum { MOST_LOANS = 128, MOST_BORROWERS = 16, IS_MAPPED = 1 };
+
+/* An allocation from which the other ranks of the node may read a collective's messages. */
+typedef struct {
+    volatile i64 identity; /* 0 if the entry is free */
+    i64 address, size;
+    char handle[64];
+    volatile i64 shifts[MOST_BORROWERS]; /* 0, or a rank's address of it less the owner's, plus `IS_MAPPED` */
+} Loan;
+
 /* Pinned memory, which the ranks of a node share. */
 typedef struct {
     volatile unsigned abort;
@@ -123,6 +135,8 @@ typedef struct {
     int peer, tag, sent_tag;
     i64 length, sent_length;
     Wait waits[MOST_LANES];
+    volatile i64 revision, seen[MOST_BORROWERS]; /* of the loans, and the last that each rank has acted on */
+    Loan loans[MOST_LOANS];
 } QueueStatus;
 
 enum { INLINE_WORDS = 232, SOLO_LOADS = 4 };
@@ -140,7 +154,7 @@ typedef struct {
     short first_operand, operands, result;
     char lane_bits, window_bits; /* logarithms: of the lanes, and of the fragments that a link moves in a round */
     char element, operation;
-    char sends, receives;
+    char sends, receives, lends;
     char solo; /* it has a warp for each transfer, whose stripes are short and regular */
     char result_is_direct; /* its memory is contiguous and aligned, so the result need not pass through its slot */
     char waits;            /* or else it returns as soon as it can do no more */
@@ -151,14 +165,15 @@ typedef struct {
 typedef struct {
     Counts counts;
     i64 slots;                    /* the first of the lane */
+    i64 lent;                     /* where the receiver reads a collective's message, if not in the ring; or else 0 */
     unsigned arrived[2], claimed; /* a bit for each fragment of the window */
     unsigned moved, unfinished, unused;
 } Window;
 
 /* And for each fragment that it moves in a round. */
 typedef struct {
-    i64 slot, place; /* the latter is the transfer's address plus the offset in the message */
-    Header header;   /* of a send */
+    i64 slot, offset; /* the latter in the message */
+    Header header;    /* of a send */
     int length;
     short transfer;
     unsigned char entry, kind;

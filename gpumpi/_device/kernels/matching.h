@@ -25,6 +25,10 @@ struct Matching : Lane {
             Advance advance = {-1, 1, 0, 0, 0, 0};
             if (transfer.resumes >= 0) advance = memory().saved[transfer.resumes];
             else if (sends || done > 0) advance.size = transfer.length, advance.fragments = fragments, advance.done = done > 0 ? done : 0;
+            Window &window = windows()[transfer.link];
+            if (sends && window.lent) advance.fragments++; /* the last stands for its return */
+            /* The expected course borrows before it knows that the message is of the right size. */
+            if (advance.size < 0 && links[transfer.link].collective) window.lent = transfer.source;
             advances()[i] = advance;
             if (transfer.roles & AWAITED && advance.done < advance.fragments) atomicAdd(&block().awaited, 1);
         }
@@ -63,12 +67,15 @@ struct Matching : Lane {
 
     METHOD void plan_send(int index) const {
         const LinkEnd &link = links[transfers()[index].link];
+        const Window &window = windows()[transfers()[index].link];
         Advance &advance = advances()[index];
+        unsigned left = advance.fragments - advance.done - (window.lent != 0);
+        if (!left && room(window) == SLOTS) advance.done++, atomicAdd(&block().awaited, ~0u);
         u64 before = 0;
         for (int i = link.first; i < index; i++) before += advances()[i].fragments - advances()[i].done;
         /* A long message goes by halves of the ring, so that both ends are always at work. */
-        unsigned most = least(least(room(windows()[transfers()[index].link]), 1u << order.window_bits), link.fragments > SLOTS ? SLOTS / 2 : SLOTS);
-        if (before < most) advance.entry = before, advance.taken = least(most - before, advance.fragments - advance.done);
+        unsigned most = least(least(room(window), 1u << order.window_bits), link.fragments > SLOTS ? SLOTS / 2 : SLOTS);
+        if (before < most) advance.entry = before, advance.taken = least(most - before, left);
         if (transfers()[index].roles & LEADS) atomicMin(&block().ceiling, advance.done);
     }
 
@@ -95,8 +102,13 @@ struct Matching : Lane {
         unsigned arrived = leading_run(window.arrived[0] & window.arrived[1]);
         int entry = advance.size < 0 ? match(index, arrived) : 0;
         if (entry >= 0) {
-            if (advance.size < 0) advance.fragments = fragments_of(size_in(headers()[(receive.link << order.window_bits) + entry].size));
-            advance.entry = entry, advance.taken = least(arrived - entry, advance.fragments - advance.done);
+            advance.entry = entry;
+            if (advance.size < 0) {
+                i64 size = size_in(opening(index).size);
+                advance.fragments = fragments_of(size);
+                if (opening(index).label & IS_LENT && size == receive.length) borrow(window, entry);
+            }
+            advance.taken = least(arrived - entry, advance.fragments - advance.done);
             atomicOr(&window.claimed, low_bits(advance.taken) << entry);
         }
         if (receive.roles & OPERAND && !advance.discards && advance.done + advance.taken < advance.fragments)

@@ -14,8 +14,8 @@ struct Solo : Expectation {
         int left = (int)each.length - blockIdx.x * (int)each.stripe;
         return left < 0 ? 0 : least(left, each.stripe);
     }
-    METHOD i64 slot_of(const Window &window, int position) const {
-        return window.slots + ((unsigned)window.counts.fragments + position) % SLOTS * (order.slot_size + SLOT_PREFIX);
+    METHOD i64 received_at(const Window &window, const Transfer &each) const {
+        return window.lent ? window.lent + blockIdx.x * (int)each.stripe : slot_of(window, each.position);
     }
 
     /* `find_slot` is asked only once the array's loads are on their way. With 0 it calls a gather off. */
@@ -58,7 +58,7 @@ struct Solo : Expectation {
             i64 slots = slot_at(link.ring, gridDim.x, order.slot_size, blockIdx.x, 0);
             await_kernel_ahead();
             if (!index && threadIdx.x == 0) found = claim();
-            const Window window = {*counts, slots, {0, 0}, 0, 0, 0, 0};
+            const Window window = {*counts, slots, link.sends ? 0 : each.source, {0, 0}, 0, 0, 0, 0};
             if (link.sends && !(each.roles & HOLLOW))
                 move_stripe<true>(each, [&] { return room(window) < link.fragments ? 0 : slot_of(window, each.position); });
             if (!each.position && threadIdx.x % WARP == 0) windows()[each.link] = window;
@@ -84,7 +84,7 @@ struct Solo : Expectation {
         EACH_WARP(index) {
             const Transfer &each = transfer(index);
             for (int half = threadIdx.x % WARP; half < 2 && !end(each.link).sends; half += WARP)
-                as_expected = as_expected && await_word(end(each.link), windows()[each.link].counts.fragments + each.position, half, each);
+                as_expected = as_expected && await_word(end(each.link), each.position, half, each);
         }
         return !__syncthreads_or(!as_expected);
     }
@@ -99,8 +99,7 @@ struct Solo : Expectation {
         EACH(item, length_of(result) / (int)sizeof(Stored)) {
             auto load = [&](int row) {
                 if (row >= order.operands) return Stored();
-                i64 first = row == own && result.source ? result.source + start : slot_of(windows()[result.link - own + row], 0);
-                return *REACH(Stored, first + item * sizeof(Stored), sizeof(Stored));
+                return *REACH(Stored, received_at(windows()[result.link - own + row], result) + item * sizeof(Stored), sizeof(Stored));
             };
             Stored first = load(0), second = load(1), third = load(2), fourth = load(3);
             typename Element::Value total = element.load(first);
@@ -117,7 +116,7 @@ struct Solo : Expectation {
         if (REDUCES) with_element(order.element, *this);
         else EACH_WARP(index) {
             const Transfer &each = transfer(index);
-            i64 slot = each.source ? each.source + blockIdx.x * (int)each.stripe : slot_of(windows()[each.link], each.position);
+            i64 slot = received_at(windows()[each.link], each);
             if (!end(each.link).sends) move_stripe<false>(each, [&] { return slot; });
         }
         if (order.receives) __syncthreads();

@@ -1,0 +1,219 @@
+# cython: language_level=3
+"""Lets the ranks of a node read a collective's messages from each other's arrays, which spares the copy into a ring.
+
+No call waits for a peer. The owner lists an allocation in its status, each peer maps it when it next looks and writes
+back where, and the owner's kernel lends from the first launch that finds this answer.
+"""
+
+import cython
+from cython.cimports.gpumpi._base.c_task import address_of
+from cython.cimports.gpumpi._streams import c_link
+from cython.cimports.gpumpi._streams.c_link import QueueStatus
+from cython.cimports.libc.string import memcpy
+
+from gpumpi._base.counters import Counters, counters
+from gpumpi._buffers.buffer import Buffer
+from gpumpi._core.progress import Progress, progress
+from gpumpi._device.cuda import DeviceError
+from gpumpi._device.gpu import Gpu, Place, gpus
+from gpumpi._memory.mappings import Mapping, Mappings, mappings
+from gpumpi._memory.regions import Region
+from gpumpi._streams.routes import Member, Routes
+from gpumpi._streams.status import Status
+
+_counters: Counters = counters
+_mappings: Mappings = mappings
+_progress: Progress = progress
+# For a lane. With fewer bytes, the wait for a loan's return costs more than the copy.
+_SMALLEST_STRIPE: int = 4096
+_MOST_REFUSED: int = 16384
+
+
+def _is_freed(address: int, identity: int) -> bool:
+    place: Place = Place()
+    try:
+        gpus.locate(address, place)
+    except DeviceError:
+        return False
+    except BufferError:  # another context's memory lies there now
+        return True
+    return place.allocation_id != identity
+
+
+class Lender:
+    """Another rank of the node, and what this one has mapped of its loans."""
+
+    status: int
+    world_rank: int
+    gpu: int
+    borrower: int  # this rank's index on the node
+    held: list[Mapping | None]
+
+    def __init__(self, member: Member, status: Status, borrower: int) -> None:
+        self.status, self.world_rank, self.gpu = status.address, member.world_rank, member.gpu
+        self.borrower, self.held = borrower, [None] * c_link.MOST_LOANS
+
+    def has_news(self) -> bool:
+        status = cython.cast(cython.pointer(QueueStatus), self.status)
+        return status.revision != status.seen[self.borrower]
+
+    def follow(self, gpu: Gpu) -> None:
+        """An entry gets another allocation only once every rank has seen it free."""
+        entry: int
+        status = cython.cast(cython.pointer(QueueStatus), self.status)
+        revision: int = status.revision
+        settled: bool = True
+        c_link.acquire()
+        for entry in range(c_link.MOST_LOANS):
+            if not status.loans[entry].identity:
+                self.give_back(entry, True)
+        for entry in range(c_link.MOST_LOANS):
+            if status.loans[entry].identity and not status.loans[entry].shifts[self.borrower]:
+                settled &= self._map(entry, gpu)
+        c_link.release()
+        if settled:
+            status.seen[self.borrower] = revision
+
+    def _map(self, entry: int, gpu: Gpu) -> bool:
+        """False if it is worth another try."""
+        loan = cython.cast(cython.pointer(QueueStatus), self.status).loans + entry
+        identity: int = loan.identity
+        mapping: Mapping | None = self.held[entry]
+        c_link.acquire()
+        if not identity or (mapping is not None and mapping.refused):
+            return True
+        if mapping is None:
+            mapping = self.held[entry] = _mappings.use(self.world_rank, identity)
+        if mapping.handle is None:
+            _mappings.fill(mapping, loan.handle[: cython.sizeof(loan.handle)], loan.address, loan.size, self.gpu, False)
+        region: Region | None = _mappings.open(mapping, gpu)
+        if region is None:
+            _counters.fall_back("loan", mapping.failure)
+            return mapping.refused
+        if region.gpu is gpu:
+            loan.shifts[self.borrower] = region.address - loan.address + c_link.IS_MAPPED
+            _counters.borrowed_allocations += 1
+        return True
+
+    def give_back(self, entry: int, freed: bool) -> None:
+        mapping: Mapping | None = self.held[entry]
+        if mapping is not None:
+            cython.cast(cython.pointer(QueueStatus), self.status).loans[entry].shifts[self.borrower] = 0
+            self.held[entry] = None
+            mapping.release()
+            if freed:
+                mapping.dead = _mappings.has_dead = True
+
+
+class Loans:
+    """This rank's side of both roles. The engine's lock guards every change."""
+
+    gpu: Gpu
+    status: Status
+    smallest: int
+    lenders: list[Lender]
+    borrowers: dict[int, int]  # by rank, the index on the node
+    entries: dict[int, int]  # by allocation
+    freed_in: list[int]  # for each entry, the revision
+    refused: set[int]
+
+    def __init__(self, routes: Routes) -> None:
+        self.gpu, self.status, self.smallest = routes.gpu, routes.status, _SMALLEST_STRIPE * routes.geometry.lanes
+        self.entries, self.freed_in, self.refused = {}, [0] * c_link.MOST_LOANS, set()
+        lends: bool = routes.lends and len(routes.members) <= c_link.MOST_BORROWERS
+        others = [member for member in routes.members if lends and member.rank != routes.rank]
+        self.lenders = [Lender(member, routes.statuses[member.rank], routes.index[routes.rank]) for member in others]
+        self.borrowers = {member.rank: routes.index[member.rank] for member in others}
+
+    def offer(self, buffer: Buffer, peer: int) -> int:
+        """The address at which the kernel finds the peer's answer, or 0."""
+        if buffer.nbytes < self.smallest or buffer.managed or not buffer.allocation_id or peer not in self.borrowers:
+            return 0
+        if buffer.allocation_id not in self.entries:
+            if buffer.allocation_id in self.refused or len(self.entries) == c_link.MOST_LOANS:
+                return 0
+            with progress:
+                self._list(buffer)
+        entry: int = self.entries.get(buffer.allocation_id, -1)
+        borrower: int = self.borrowers[peer]
+        status = cython.cast(cython.pointer(QueueStatus), self.status.address)
+        return 0 if entry < 0 else address_of(status.loans[entry].shifts[borrower])
+
+    def _free_entry(self) -> int:
+        entry: int
+        borrower: int
+        status = cython.cast(cython.pointer(QueueStatus), self.status.address)
+        seen: int = min([status.seen[borrower] for borrower in self.borrowers.values()])
+        c_link.acquire()
+        for entry in range(c_link.MOST_LOANS):
+            if not status.loans[entry].identity and self.freed_in[entry] <= seen:
+                return entry
+        return -1
+
+    def _list(self, buffer: Buffer) -> None:
+        status = cython.cast(cython.pointer(QueueStatus), self.status.address)
+        self._strike_freed()
+        entry: int = self._free_entry()
+        if entry < 0:
+            return
+        try:
+            handle: bytes = self.gpu.export(buffer.allocation_base)
+        except DeviceError:  # as for stream-ordered pools and virtual memory
+            if len(self.refused) >= _MOST_REFUSED:
+                self.refused.clear()
+            self.refused.add(buffer.allocation_id)
+            _counters.fall_back("loan", "an allocation has no IPC handle, so it goes through the rings")
+            return
+        loan = status.loans + entry
+        loan.address, loan.size = buffer.allocation_base, buffer.allocation_size
+        memcpy(loan.handle, cython.cast(cython.p_char, handle), cython.sizeof(loan.handle))
+        c_link.release()
+        loan.identity, self.entries[buffer.allocation_id] = buffer.allocation_id, entry
+        self._revise()
+
+    def _revise(self) -> int:
+        status = cython.cast(cython.pointer(QueueStatus), self.status.address)
+        c_link.release()
+        status.revision += 1
+        return status.revision
+
+    def _strike_freed(self) -> None:
+        """The peers' mappings keep such memory alive. A launch that waits may still be lending it."""
+        entry: int
+        status = cython.cast(cython.pointer(QueueStatus), self.status.address)
+        for identity, entry in list(self.entries.items()) if self.entries and not self.status.waits() else []:
+            if _is_freed(status.loans[entry].address, identity):
+                del self.entries[identity]
+                status.loans[entry].identity = 0
+                self.freed_in[entry] = self._revise()
+
+    def _follow(self) -> None:
+        lender: Lender
+        for lender in self.lenders:
+            if lender.has_news():
+                lender.follow(self.gpu)
+
+    def borrow(self) -> None:
+        lender: Lender
+        for lender in self.lenders:
+            if lender.has_news():
+                with progress:
+                    self._follow()
+
+    def sweep(self) -> None:
+        """For the progress thread, since a program that replays a graph makes no calls."""
+        _progress.lock()
+        try:
+            self._follow()
+            self._strike_freed()
+        finally:
+            _progress.unlock()
+
+    def close(self) -> None:
+        lender: Lender
+        entry: int
+        with progress:
+            for lender in self.lenders:
+                for entry in range(c_link.MOST_LOANS):
+                    lender.give_back(entry, False)
+            self.lenders, self.borrowers, self.entries = [], {}, {}

@@ -11,7 +11,7 @@ import numpy as np
 from mpi4py import MPI
 
 from gpumpi._base.counters import counters
-from gpumpi._base.settings import MIB
+from gpumpi._base.settings import MIB, settings
 from gpumpi._buffers.buffer import Buffer
 from gpumpi._core.job import job
 from gpumpi._device.cuda import DeviceError

@@ -82,6 +82,11 @@ def blank(size, kind="device", dtype=np.uint8):
     return place(kind, np.full(nbytes, BLANK, np.uint8).view(dtype).reshape(size))
 
 
+def unpooled(size):
+    """An array whose memory goes back to the driver when it is dropped."""
+    return cupy.ndarray(size, np.uint8, cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0))
+
+
 class DLPackOnly:
     def __init__(self, array):
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__

@@ -33,16 +33,12 @@ from tests.mpi.support import (
     place,
     side_stream,
     transfer,
+    unpooled,
     until,
     warm_up,
 )
 
 MIB = 1 << 20
-
-
-def unpooled(size):
-    """An array whose memory goes back to the driver when it is dropped."""
-    return cupy.ndarray(size, np.uint8, cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0))
 
 
 def assert_pools_are_idle_and_within_limits():

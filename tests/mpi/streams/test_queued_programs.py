@@ -122,6 +122,7 @@ class Program:
 @pytest.mark.filterwarnings("ignore::gpumpi.LayoutWarning")
 def test_random_program(queue, world, seed):
     long_size, counts = min(2 * ring_bytes(queue), 8 << 20), support.Counts()
+    queue._queue.sequencer.loans.smallest = 16 << seed % 4 * 4
     queued = Program(queue, seed, long_size).run(True)
     assert counts["queues", "launches"] > STEPS // 3 and not counts.total("sent")
     assert queued == Program(world, seed, long_size).run(False)

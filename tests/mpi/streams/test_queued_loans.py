@@ -1,0 +1,166 @@
+"""A queued collective reads large blocks from the arrays of the other ranks of its node."""
+
+import cupy
+import numpy as np
+import pytest
+
+import gpumpi
+from gpumpi import MPI
+from tests.mpi import support
+from tests.mpi.streams.ring import LEFT, RANK, RIGHT, SIZE, captured, check, ring_bytes
+from tests.mpi.support import blank, device, pattern, unpooled
+
+SHORT = 4096  # bytes, for which a ring would have room
+
+
+def loans_of(queue):
+    return queue._queue.sequencer.loans
+
+
+@pytest.fixture
+def queue(queue):
+    if not loans_of(queue).borrowers:
+        pytest.skip("needs ranks that run side by side, and P2P")
+    loans_of(queue).smallest = 16
+    return queue
+
+
+def await_mappings(queue, world):
+    """Collective. The progress threads map what has been offered so far."""
+    world.Barrier()
+    support.until(lambda: not any(lender.has_news() for lender in loans_of(queue).lenders))
+    world.Barrier()
+
+
+def ring_from(queue, rank):
+    routes = queue._queue.routes
+    queue.synchronize()
+    slots = np.empty(routes.geometry.ring_bytes - routes.geometry.header_bytes, np.uint8)
+    routes.gpu.copy_and_wait(
+        slots.ctypes.data, routes.unit(RANK, rank, True) + routes.geometry.header_bytes, slots.size
+    )
+    return slots
+
+
+def lend(queue, world, array):
+    """Collective. Each rank offers its array."""
+    queue.Allgather(array.view("u1")[:16], blank(16 * SIZE))
+    world.Barrier()
+    queue.synchronize()
+    await_mappings(queue, world)
+    return array
+
+
+def lendable(values):
+    array = unpooled(values.nbytes).view(values.dtype)
+    array.set(values.ravel())
+    return array
+
+
+def test_root_waits_until_its_array_has_been_read(queue, world):
+    array = lend(queue, world, lendable(pattern(SHORT, RANK)))
+    if RANK:
+        with support.Gate():
+            queue.Bcast(array)
+            world.Barrier()
+        check(queue, array, pattern(SHORT, 0))
+    else:
+        queue.Bcast(array)
+        array.data.memset_async(0, SHORT, cupy.cuda.get_current_stream())
+        support.assert_stays_false(lambda: support.side_stream("queue").done, 0.2)
+        world.Barrier()
+
+
+@pytest.mark.parametrize("lenders", ["all", "even"])
+def test_every_collective(queue, world, lenders):
+    """An odd address keeps a block in the rings, so one launch has blocks of both kinds."""
+    skip = int(lenders == "even" and RANK % 2)
+    for count in (4, 1028, ring_bytes(queue) // 12 * 4):
+        inputs = np.random.default_rng(count).integers(0, 99, (SIZE, SIZE, count), "i4")
+        source = lend(queue, world, lendable(np.zeros(SIZE * count + 4, "i4")))[skip:][: SIZE * count]
+        source.set(inputs[RANK].ravel())
+        before = ring_from(queue, LEFT)
+        world.Barrier()
+        for call, sent, expected in [
+            (queue.Reduce_scatter_block, source, inputs.sum(0)[RANK]),
+            (queue.Allgather, source[:count], inputs[:, 0]),
+            (queue.Alltoall, source, inputs[:, RANK]),
+        ]:
+            plain, strided = blank(expected.size, dtype="i4"), blank((expected.size, 2), dtype="i4")[:, 1]
+            call(sent, plain)
+            call(sent, strided)
+            check(queue, plain, expected.ravel().astype("i4"))
+            check(queue, strided, expected.ravel().astype("i4"))
+        # A loan puts only its address into each lane.
+        written = np.count_nonzero(ring_from(queue, LEFT) != before)
+        world.Barrier()
+        assert count < 2000 or (written < count) == (lenders == "all" or LEFT % 2 == 0)
+        total = lend(queue, world, lendable(np.zeros(SIZE * count, "i4")))
+        queue.Allreduce(source, total)
+        queue.Allreduce(MPI.IN_PLACE, total)
+        check(queue, total, SIZE * inputs.sum(0, "i4").ravel())
+
+
+def test_graph_lends_an_array_that_was_mapped_after_its_capture(queue, world):
+    array = lendable(pattern(SHORT, RANK))
+    graph = captured(lambda: queue.Bcast(array))
+    await_mappings(queue, world)
+    if RANK == 0:
+        graph.launch()
+        support.assert_stays_false(lambda: support.side_stream("queue").done, 0.2)
+    world.Barrier()
+    if RANK:
+        graph.launch()
+    check(queue, array, pattern(SHORT, 0))
+
+
+def test_pending_message_advances_while_a_loan_is_out(queue, world):
+    array, size = lend(queue, world, lendable(pattern(SHORT, RANK))), 2 * ring_bytes(queue)
+    message = device(pattern(size, RANK))
+    if RANK == 0:
+        request = queue.Isend(message, RIGHT)
+    elif RANK == 1:
+        queue.Recv(message, LEFT)
+    queue.Bcast(array)
+    if RANK == 0:
+        request.Wait()
+    check(queue, array, pattern(SHORT, 0))
+    check(queue, message, pattern(size, 0 if RANK == 1 else RANK))
+
+
+def test_ranks_that_disagree_read_nothing_beyond_a_loan(queue, world):
+    other = gpumpi.on_stream(world)
+    loans_of(other).smallest = 16
+    array = lend(other, world, lendable(pattern(SHORT, RANK)))
+    other.Bcast(blank(4 << 20) if RANK else array)
+    cupy.cuda.get_current_stream().synchronize()
+    if RANK:
+        with pytest.raises(gpumpi.QueueError, match="disagree"):
+            other.synchronize()
+    other.Free()
+
+
+def test_freed_arrays_are_unmapped_and_their_entries_used_again(queue, world):
+    mapped, counts, rounds = gpumpi.stats()["mappings"]["open"], support.Counts(), 140
+    world.Barrier()
+    for turn in range(rounds):
+        array = lend(queue, world, lendable(pattern(SHORT, turn * SIZE + RANK)))
+        queue.Bcast(array)
+        check(queue, array, pattern(SHORT, turn * SIZE))
+        del array
+    assert counts["queues", "borrowed"] == rounds * len(loans_of(queue).borrowers)
+    support.until(lambda: gpumpi.stats()["mappings"]["open"] <= mapped)
+
+
+def test_mapping_does_not_wait_for_the_ranks_own_kernel(queue, world):
+    array = lendable(pattern(SHORT, RANK))
+    queue.synchronize()
+    if RANK:
+        queue.Bcast(array)
+    world.Barrier()
+    if RANK == 0:
+        graph = captured(lambda: queue.Bcast(array))
+    await_mappings(queue, world)
+    if RANK == 0:
+        graph.launch()
+    check(queue, array, pattern(SHORT, 0))

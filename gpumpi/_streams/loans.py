@@ -141,7 +141,6 @@ class Loans:
 
     def _free_entry(self) -> int:
         entry: int
-        borrower: int
         status = cython.cast(cython.pointer(QueueStatus), self.status.address)
         seen: int = min([status.seen[borrower] for borrower in self.borrowers.values()])
         c_link.acquire()

@@ -65,6 +65,26 @@ def test_only_ranks_that_take_turns_wait_on_their_streams(run, mps):
     assert json.loads(run(program, env={"EMULATOR_MPS": mps}).stdout) == [not mps] * 2
 
 
+@emulated
+@pytest.mark.parametrize(
+    "failing, env, borrowed",
+    [("none", {}, 1), ("cuIpcGetMemHandle", {}, 0), ("cuIpcOpenMemHandle", {}, 0), ("none", {"GPUMPI_DIRECT": 0}, 0)],
+)
+def test_array_that_cannot_be_lent_goes_through_the_rings(run, failing, env, borrowed):
+    program = f"""
+        import emulated_driver
+        queue, target = gpumpi.on_stream(comm), support.blank((2, 1 << 20))
+        source = support.device(support.pattern(1 << 20, comm.rank))
+        with emulated_driver.failing("{failing}"):
+            for _ in range(3):
+                queue.Allgather(source, target)
+                queue.synchronize()
+                support.assert_holds(target[peer], support.pattern(1 << 20, peer))
+        report([gpumpi.stats()["queues"]["borrowed"], "loan" in str(gpumpi.stats()["fallbacks"])])
+    """
+    assert json.loads(run(program, env=env | {"EMULATOR_OWN_GPUS": 1}).stdout) == [[borrowed, failing != "none"]] * 2
+
+
 @pytest.mark.parametrize("env", [{}, PROXY], ids=["on-node", "proxy"])
 def test_without_threads(run, env):
     first = "import mpi4py; mpi4py.rc.thread_level = 'single'\n"
@@ -164,7 +184,7 @@ def test_freed_queues_give_their_memory_back(run):
 
 
 @emulated
-@pytest.mark.parametrize("env", [{}, PROXY | {"EMULATOR_MPS": 1}], ids=["turns", "proxy"])
+@pytest.mark.parametrize("env", [{}, {"EMULATOR_MPS": 1}, PROXY | {"EMULATOR_MPS": 1}], ids=["turns", "loans", "proxy"])
 def test_every_call_fails_in_turn(launch, with_support, long, env):
     if env and not long:
         pytest.skip("needs --long")

@@ -23,12 +23,15 @@ peer = comm.rank ^ 1
 lifetime.QUIET_PAUSES, lifetime.LONGEST_PAUSE = 10, 0.003
 
 
-def use(queue, source, target, total):
+def use(queue, source, target, total, blocks, exchanged):
+    queue._queue.sequencer.loans.smallest = 16
+
     def step():
         requests = [queue.Irecv(target[index, ::2], peer, index) for index in range(8)]
         requests += [queue.Isend(source[index, ::2], peer, index) for index in range(8)]
         queue.Allreduce(MPI.IN_PLACE, total)
         MPI.Request.Waitall(requests)
+        queue.Alltoall(blocks, exchanged)
 
     step()
     stream.begin_capture()
@@ -44,10 +47,12 @@ def use(queue, source, target, total):
 def attempt():
     source, target = support.device(support.pattern((8, 100), comm.rank)), support.blank((8, 100))
     total, queue = support.device(np.ones(3)), None
+    blocks, exchanged = support.unpooled(64), support.blank(64)
+    blocks.set(support.pattern(64, comm.rank))
     failed = False
     try:
         queue = gpumpi.on_stream(comm)
-        use(queue, source, target, total)
+        use(queue, source, target, total, blocks, exchanged)
     except (gpumpi.DeviceError, gpumpi.QueueError):
         failed = True
     if queue is not None:
@@ -56,6 +61,7 @@ def attempt():
         return "raised"
     support.assert_holds(target.get()[:, ::2], support.pattern((8, 100), peer)[:, ::2])
     support.assert_holds(total, np.full(3, 4.0))
+    support.assert_holds(exchanged, np.concatenate([support.pattern((2, 32), rank)[comm.rank] for rank in range(2)]))
     return "delivered"
 
 

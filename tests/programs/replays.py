@@ -17,12 +17,14 @@ options = parser.parse_args()
 
 SOURCE = r"""
 extern "C" __global__ void check_and_refill(
-        long long *field, long long *sums, long long *state, int length, int rank, int size) {
+        long long *field, long long *sums, long long *block, long long *blocks, long long *state,
+        int length, int rank, int size) {
     long long turn = state[0], left = (rank + size - 1) % size;
     bool wrong = turn && threadIdx.x == 0 && sums[0] != size * turn + size * (size - 1) / 2;
     for (int i = threadIdx.x; i < length; i += blockDim.x) {
         wrong |= turn && field[2 * i + 1] != (turn * size + left) * length + i;
-        field[2 * i] = ((turn + 1) * size + rank) * length + i;
+        wrong |= turn && blocks[left * length + i] != field[2 * i + 1];
+        block[i] = field[2 * i] = ((turn + 1) * size + rank) * length + i;
     }
     wrong = __syncthreads_or(wrong);
     if (threadIdx.x == 0) state[0] = turn + 1, state[1] += wrong, sums[0] = turn + 1 + rank;
@@ -30,14 +32,16 @@ extern "C" __global__ void check_and_refill(
 """
 comm, check = MPI.COMM_WORLD, cupy.RawKernel(SOURCE, "check_and_refill")
 queue, dice = gpumpi.on_stream(comm), random.Random(comm.rank)
+queue._queue.sequencer.loans.smallest = 16  # so that a short step has loans too
 right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
 
 
 def step():
-    check((1,), (512,), (field, sums, state, *map(cupy.int32, (options.length, comm.rank, comm.size))))
+    check((1,), (512,), (field, sums, block, blocks, state, *map(cupy.int32, (options.length, comm.rank, comm.size))))
     requests = [queue.Irecv(field[:, 1], left), queue.Isend(field[:, 0], right)]
     queue.Allreduce(MPI.IN_PLACE, sums)
     MPI.Request.Waitall(requests)
+    queue.Allgather(block, blocks)
 
 
 def replay(count):
@@ -52,6 +56,7 @@ def replay(count):
 
 with cupy.cuda.Stream(non_blocking=True) as stream:
     field, sums, state = cupy.zeros((options.length, 2), "i8"), cupy.zeros(1, "i8"), cupy.zeros(2, "i8")
+    block, blocks = cupy.zeros(options.length, "i8"), cupy.zeros((comm.size, options.length), "i8")
     step()
     stream.begin_capture()
     step()

@@ -37,7 +37,7 @@ struct Matching : Lane {
 
     METHOD void fail(int fault, const Transfer &transfer, const Header &header) const {
         QueueStatus &report = status();
-        if (report.fault) return;
+        if (report.fault || report.abort) return; /* an aborted launch leaves its messages to the next */
         report.peer = links[transfer.link].peer, report.tag = transfer.tag, report.length = transfer.length;
         report.sent_tag = (int)header.label, report.sent_length = size_in(header.size);
         __threadfence_system();

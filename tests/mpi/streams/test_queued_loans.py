@@ -58,7 +58,7 @@ def lendable(values):
 
 
 def test_root_waits_until_its_array_has_been_read(queue, world):
-    array = lend(queue, world, lendable(pattern(SHORT, RANK)))
+    array, other = lend(queue, world, lendable(pattern(SHORT, RANK))), blank(SHORT)
     if RANK:
         with support.Gate():
             queue.Bcast(array)
@@ -66,7 +66,7 @@ def test_root_waits_until_its_array_has_been_read(queue, world):
         check(queue, array, pattern(SHORT, 0))
     else:
         queue.Bcast(array)
-        array.data.memset_async(0, SHORT, cupy.cuda.get_current_stream())
+        array[...] = other
         support.assert_stays_false(lambda: support.side_stream("queue").done, 0.2)
         world.Barrier()
 
@@ -94,7 +94,7 @@ def test_every_collective(queue, world, lenders):
         # A loan puts only its address into each lane.
         written = np.count_nonzero(ring_from(queue, LEFT) != before)
         world.Barrier()
-        assert count < 2000 or (written < count) == (lenders == "all" or LEFT % 2 == 0)
+        assert count < 2000 or (written < count // 16) == (lenders == "all" or LEFT % 2 == 0)
         total = lend(queue, world, lendable(np.zeros(SIZE * count, "i4")))
         queue.Allreduce(source, total)
         queue.Allreduce(MPI.IN_PLACE, total)

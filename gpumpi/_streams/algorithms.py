@@ -64,7 +64,7 @@ class Algorithms:
         if peer == self.rank:
             posting.roles, self.own_source = posting.roles | c_link.HOLLOW, buffer.address
         elif not self.in_place:
-            posting.source = self.loans.offer(buffer, peer)
+            posting.source = self.loans.offer(buffer, peer, self.sequencer.tail.capture)
 
     def _receive(self, buffer: Buffer, peer: int) -> None:
         self._add(buffer, buffer.nbytes, peer, False, c_link.TRAILS if self.in_place else 0)

@@ -4,7 +4,7 @@ cdef extern from "gpumpi/_device/kernels/link.h" nogil:
     enum: SLOTS, GRAIN, SLOT_PREFIX, ACK_PITCH, MOST_LANES, MOST_PENDING, LINK_THREADS, EVERY_TAG
     enum: AWAITED, OPERAND, RESULT, LEADS, TRAILS, HOLLOW, INLINE_WORDS, SOLO_LOADS, SHARED_BYTES
     enum: TOO_LONG, WRONG_TAG, DISAGREEMENT, OVERLAPPING_LAUNCHES, CLOSED, RANK_FAILED, PROXY_FAILED, OUT_OF_STEP
-    enum: MOST_LOANS, MOST_BORROWERS, IS_MAPPED
+    enum: MOST_LOANS, MOST_BORROWERS
     ctypedef struct Header:
         pass
     ctypedef struct Counts:
@@ -26,7 +26,7 @@ cdef extern from "gpumpi/_device/kernels/link.h" nogil:
     ctypedef struct Loan:
         i64 identity, address, size
         char handle[64]
-        i64 shifts[MOST_BORROWERS]
+        i64 mapped_at[MOST_BORROWERS]
     ctypedef struct QueueStatus:
         unsigned abort, wake, maps
         int fault, peer, tag, sent_tag

@@ -134,10 +134,10 @@ class Queue:
             if sequencer.pending:
                 sequencer.nudge()
             sequencer.leave()
-            sequencer.loans.borrow()
         finally:
             self.call.end()
         for _ in pauses():
+            sequencer.loans.borrow()
             if self.gpu.has_fired(sequencer.running.event):
                 break
             if self.status.waits():  # a fault may be what it waits on
@@ -177,7 +177,6 @@ class Queue:
             if self.routes.proxy is not None:
                 self.routes.proxy.finish()
             waiting_kernels.statuses.remove(self.status)
-            self.sequencer.loans.close()
             self.close_mappings()
             wait_until(self.comm.Ibarrier().Test)
             self.comm.Free()
@@ -192,6 +191,7 @@ class Queue:
             self.sequencer.forget_finished()
         if self.sequencer.graphs or not self.idle.is_over() or not gate.admits(False):
             return False
+        self.sequencer.loans.close()
         self.routes.close_mappings()
         self.status.mark_released()
         return True

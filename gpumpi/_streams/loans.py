@@ -1,12 +1,15 @@
 # cython: language_level=3
 """Lets the ranks of a node read a collective's messages from each other's arrays, which spares the copy into a ring.
 
-No call waits for a peer. The owner lists an allocation in its status, each peer maps it when it next looks and writes
-back where, and the owner's kernel lends from the first launch that finds this answer.
+The owner lists an allocation in its status, and each peer maps it when it next looks and writes back where. The owner
+lends from the first call that finds this answer. The kernel cannot look for it: each block's read would take 0.6 µs,
+and they would take turns.
 """
 
+import time
+
 import cython
-from cython.cimports.gpumpi._base.c_task import address_of
+from cython.cimports.gpumpi._base.c_task import nanoseconds
 from cython.cimports.gpumpi._streams import c_link
 from cython.cimports.gpumpi._streams.c_link import QueueStatus
 from cython.cimports.libc.string import memcpy
@@ -27,6 +30,9 @@ _progress: Progress = progress
 # For a lane. With fewer bytes, the wait for a loan's return costs more than the copy.
 _SMALLEST_STRIPE: int = 4096
 _MOST_REFUSED: int = 16384
+# A graph keeps the way that it was captured with, so a capture waits so long for answers: two rounds of chores.
+_PATIENCE_NS: int = 500_000_000
+_PAUSE = 1e-4
 
 
 def _is_freed(address: int, identity: int) -> bool:
@@ -68,7 +74,7 @@ class Lender:
             if not status.loans[entry].identity:
                 self.give_back(entry, True)
         for entry in range(c_link.MOST_LOANS):
-            if status.loans[entry].identity and not status.loans[entry].shifts[self.borrower]:
+            if status.loans[entry].identity and not status.loans[entry].mapped_at[self.borrower]:
                 settled &= self._map(entry, gpu)
         c_link.release()
         if settled:
@@ -91,14 +97,14 @@ class Lender:
             _counters.fall_back("loan", mapping.failure)
             return mapping.refused
         if region.gpu is gpu:
-            loan.shifts[self.borrower] = region.address - loan.address + c_link.IS_MAPPED
+            loan.mapped_at[self.borrower] = region.address
             _counters.borrowed_allocations += 1
         return True
 
     def give_back(self, entry: int, freed: bool) -> None:
         mapping: Mapping | None = self.held[entry]
         if mapping is not None:
-            cython.cast(cython.pointer(QueueStatus), self.status).loans[entry].shifts[self.borrower] = 0
+            cython.cast(cython.pointer(QueueStatus), self.status).loans[entry].mapped_at[self.borrower] = 0
             self.held[entry] = None
             mapping.release()
             if freed:
@@ -116,6 +122,8 @@ class Loans:
     entries: dict[int, int]  # by allocation
     freed_in: list[int]  # for each entry, the revision
     refused: set[int]
+    capture: int  # the last that has waited
+    deadline: int  # for that one
 
     def __init__(self, routes: Routes) -> None:
         self.gpu, self.status, self.smallest = routes.gpu, routes.status, _SMALLEST_STRIPE * routes.geometry.lanes
@@ -125,8 +133,8 @@ class Loans:
         self.lenders = [Lender(member, routes.statuses[member.rank], routes.index[routes.rank]) for member in others]
         self.borrowers = {member.rank: routes.index[member.rank] for member in others}
 
-    def offer(self, buffer: Buffer, peer: int) -> int:
-        """The address at which the kernel finds the peer's answer, or 0."""
+    def offer(self, buffer: Buffer, peer: int, capture: int) -> int:
+        """Where the peer has mapped it, or 0."""
         if buffer.nbytes < self.smallest or buffer.managed or not buffer.allocation_id or peer not in self.borrowers:
             return 0
         if buffer.allocation_id not in self.entries:
@@ -137,7 +145,21 @@ class Loans:
         entry: int = self.entries.get(buffer.allocation_id, -1)
         borrower: int = self.borrowers[peer]
         status = cython.cast(cython.pointer(QueueStatus), self.status.address)
-        return 0 if entry < 0 else address_of(status.loans[entry].shifts[borrower])
+        if entry < 0:
+            return 0
+        if capture and not status.loans[entry].mapped_at[borrower]:
+            self._await_answer(borrower, capture)
+        base: int = status.loans[entry].mapped_at[borrower]
+        return base + buffer.address - buffer.allocation_base if base else 0
+
+    def _await_answer(self, borrower: int, capture: int) -> None:
+        status = cython.cast(cython.pointer(QueueStatus), self.status.address)
+        if capture != self.capture:
+            self.capture, self.deadline = capture, nanoseconds() + _PATIENCE_NS
+        while status.seen[borrower] != status.revision and nanoseconds() < self.deadline:
+            self.borrow()
+            time.sleep(_PAUSE)
+        c_link.acquire()
 
     def _free_entry(self) -> int:
         entry: int

@@ -249,7 +249,7 @@ class Table:
     def _choose_solo(self, element_size: int) -> None:
         order = cython.cast(cython.pointer(LinkOrder), self.order)
         fits: bool = order.transfers * _WARP <= c_link.LINK_THREADS and self.nbytes <= 8 * c_link.INLINE_WORDS
-        if not fits or not self.all_are_short or order.steps != 1:
+        if not fits or not self.all_are_short or order.steps != 1 or order.lends:
             return
         if order.operands:
             transfers = cython.cast(cython.pointer(Transfer), self.words + self.link_count * cython.sizeof(LinkEnd))

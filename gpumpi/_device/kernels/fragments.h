@@ -146,10 +146,15 @@ struct RangeReduction {
             for (int turn = 0; turn < 4 && now.at < length; turn++, advance<BYTES>(now)) {
                 Word word = with_bits_of<Word>(first);
                 first = second, second = third, third = fourth;
-                for (int item = 0; item < Word::COUNT; item++) {
-                    auto value = element.load(word.items[item]);
-                    totals[item] = now.index ? element.combine(operation, totals[item], value) : value;
-                }
+                typename Element::Value values[Word::COUNT];
+                for (int item = 0; item < Word::COUNT; item++) values[item] = element.load(word.items[item]);
+                /* Any other operation costs an indirect branch for each element, which takes longer than the loads. */
+                if (!now.index)
+                    for (int item = 0; item < Word::COUNT; item++) totals[item] = values[item];
+                else if (operation == OP_SUM)
+                    for (int item = 0; item < Word::COUNT; item++) totals[item] = element.combine(OP_SUM, totals[item], values[item]);
+                else
+                    for (int item = 0; item < Word::COUNT; item++) totals[item] = element.combine(operation, totals[item], values[item]);
                 if (now.index + 1 < operands) continue;
                 for (int item = 0; item < Word::COUNT; item++) word.items[item] = element.store(totals[item]);
                 if (now.at + BYTES <= length) *(Word *)(result + now.at) = word;

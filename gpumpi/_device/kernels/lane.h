@@ -72,14 +72,6 @@ struct Lane {
         return window.slots + ((unsigned)window.counts.fragments + entry) % SLOTS * (order.slot_size + SLOT_PREFIX);
     }
 
-    /* A send is lent once its peer has mapped the array, so a graph that was captured before that gains too. */
-    METHOD i64 lent_at_start(const LinkEnd &link) const {
-        if (!link.collective) return 0;
-        const Transfer &transfer = transfers()[link.first];
-        if (!link.sends || !transfer.source) return transfer.source;
-        i64 shift = *REACH(volatile i64, transfer.source, 8);
-        return shift ? transfer.address + shift - IS_MAPPED : 0;
-    }
     METHOD void borrow(Window &window, int entry) const { window.lent = *REACH(volatile i64, slot_of(window, entry), 8); }
 
     /* Fragment `index` of a message of that size and stripe, at an entry of its link's window. */

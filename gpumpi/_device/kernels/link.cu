@@ -13,7 +13,7 @@ GPUMPI_INLINE void open_windows(Lane &lane, unsigned &found) {
     EACH_FROM_LAST(i, order.links) {
         Counts loaded = i == own ? *counts : lane.counts_of(lane.links[i]);
         i64 slots = slot_at(lane.links[i].ring, gridDim.x, order.slot_size, blockIdx.x, 0);
-        lane.windows()[i] = Window{loaded, slots, lane.lent_at_start(lane.links[i]), {0, 0}, 0, 0, 0, 0};
+        lane.windows()[i] = Window{loaded, slots, lane.transfers()[lane.links[i].first].source, {0, 0}, 0, 0, 0, 0};
     }
     if (order.shared_words) lane.links = (const LinkEnd *)lane.shared_table();
 }

@@ -80,7 +80,7 @@ enum {
 typedef struct {
     i64 address; /* 0 if it has parts */
     i64 length, stripe;
-    i64 source;   /* 0, or for a receive the memory of its hollow send, and for a send its place among a loan's `shifts` */
+    i64 source;   /* 0, or where the receiver reads a lent or hollow send. Such a transfer is its link's only one. */
     int position; /* of its first fragment among the link's `fragments` */
     int tag;
     int first_part, parts;
@@ -116,14 +116,14 @@ typedef struct {
     u64 serial; /* 0 if the lane is not waiting; it differs from one wait to the next */
 } Wait;
 
-enum { MOST_LOANS = 128, MOST_BORROWERS = 16, IS_MAPPED = 1 };
+enum { MOST_LOANS = 128, MOST_BORROWERS = 16 };
 
 /* An allocation from which the other ranks of the node may read a collective's messages. */
 typedef struct {
     volatile i64 identity; /* 0 if the entry is free */
     i64 address, size;
     char handle[64];
-    volatile i64 shifts[MOST_BORROWERS]; /* 0, or a rank's address of it less the owner's, plus `IS_MAPPED` */
+    volatile i64 mapped_at[MOST_BORROWERS]; /* by each rank, or 0 */
 } Loan;
 
 /* Pinned memory, which the ranks of a node share. */

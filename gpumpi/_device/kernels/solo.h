@@ -58,7 +58,7 @@ struct Solo : Expectation {
             i64 slots = slot_at(link.ring, gridDim.x, order.slot_size, blockIdx.x, 0);
             await_kernel_ahead();
             if (!index && threadIdx.x == 0) found = claim();
-            const Window window = {*counts, slots, link.sends ? 0 : each.source, {0, 0}, 0, 0, 0, 0};
+            const Window window = {*counts, slots, each.source, {0, 0}, 0, 0, 0, 0};
             if (link.sends && !(each.roles & HOLLOW))
                 move_stripe<true>(each, [&] { return room(window) < link.fragments ? 0 : slot_of(window, each.position); });
             if (!each.position && threadIdx.x % WARP == 0) windows()[each.link] = window;

@@ -101,14 +101,28 @@ def test_every_collective(queue, world, lenders):
         check(queue, total, SIZE * inputs.sum(0, "i4").ravel())
 
 
-def test_graph_lends_an_array_that_was_mapped_after_its_capture(queue, world):
+def test_capture_waits_until_its_array_is_mapped(queue, world):
     array = lendable(pattern(SHORT, RANK))
     graph = captured(lambda: queue.Bcast(array))
-    await_mappings(queue, world)
     if RANK == 0:
         graph.launch()
         support.assert_stays_false(lambda: support.side_stream("queue").done, 0.2)
     world.Barrier()
+    if RANK:
+        graph.launch()
+    check(queue, array, pattern(SHORT, 0))
+
+
+def test_capture_gives_up_on_a_peer_that_does_not_answer(queue, world):
+    array = lendable(pattern(SHORT, RANK))
+    lenders, loans_of(queue).lenders = loans_of(queue).lenders, []
+    world.Barrier()
+    graph = captured(lambda: queue.Bcast(array))
+    if RANK == 0:
+        graph.launch()
+        queue.synchronize()
+    world.Barrier()
+    loans_of(queue).lenders = lenders
     if RANK:
         graph.launch()
     check(queue, array, pattern(SHORT, 0))

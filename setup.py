@@ -11,9 +11,10 @@ from setuptools import Extension, setup
 GENERATED = Path("build/declarations")
 # For debugging: with the checks, a window of 16 KiB messages takes 6% longer.
 CHECK_NONE = bool(os.environ.get("CHECK_NONE"))
-BUILD = "build/checked" if CHECK_NONE else "build"
 # For tests: `-Og` compiles in a third of the time.
 OPTIMISE = os.environ.get("OPTIMISE", "-O2")
+# setuptools would reuse modules that were compiled with other options.
+BUILD = f"build/{'checked' if CHECK_NONE else 'plain'}{OPTIMISE}"
 QUIET = ["-Wno-unused-function", "-Wno-unused-variable", "-Wno-array-bounds"]
 DIRECTIVES = {
     # The C types come from the generated declarations, where `int` is a machine integer.

@@ -75,7 +75,7 @@ def try_collective(device: trials.Device, name: str, stream: int, largest: int) 
         call()
         queue.synchronize()
 
-    for nbytes in (largest, KIB):
+    for nbytes in (largest, largest, largest, KIB):  # by the third call, the peers have mapped the arrays
         call, holds = checked_call(world, device, name, nbytes, queue)
         finish()
         intact &= holds()

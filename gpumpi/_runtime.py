@@ -121,7 +121,7 @@ class Runtime:
         abilities = job.threaded, cuda.missing_driver() is not None, aware, aware and mixes_memory_in_collectives()
         facts = np.array([*abilities, *key], np.int64)
         private.Allreduce(MPI.IN_PLACE, facts, MPI.MIN)
-        all_threaded, all_without_driver, aware, aware_collectives, job.key_low, job.key_high = facts.tolist()
+        all_threaded, all_without_driver, all_aware, all_mix_memory, job.key_low, job.key_high = facts.tolist()
         if all_without_driver or not all_threaded:
             job.no_tokens_reason = "no rank has a CUDA driver" if all_threaded else "a rank lacks MPI_THREAD_MULTIPLE"
             private.Free()
@@ -133,7 +133,7 @@ class Runtime:
         parcels.open(private)
         control.open_rings(node)
         node.Free()
-        job.tokens, job.aware, job.aware_collectives = True, aware, aware_collectives
+        job.tokens, job.aware, job.aware_collectives = True, bool(all_aware), bool(all_mix_memory)
         sequences.open(private)
 
     def watch_for_abort(self) -> None:
@@ -221,7 +221,7 @@ class Runtime:
             self.wait_for(self.private.Iallreduce(MPI.IN_PLACE, total))
             if total[0] == before:
                 break
-            before = total[0]
+            before = int(total[0])
         control.stop_listening()
 
 

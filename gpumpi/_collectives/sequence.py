@@ -279,7 +279,8 @@ class Sequences(Source):
         )
         facts = np.array([settings.collectives == "staged", staged, in_messages], np.int64)
         private.Allreduce(MPI.IN_PLACE, facts, MPI.MIN)
-        self.node_of, self.active, limits.staged, self.in_messages = nodes.tolist(), not facts[0], facts[1], facts[2]
+        self.node_of, self.active = nodes.tolist(), not facts[0]
+        limits.staged, self.in_messages = int(facts[1]), bool(facts[2])
         self.enrol(MPI.COMM_WORLD, name_from("world"))
         self.enrol(MPI.COMM_SELF, name_from("self"))
 

@@ -5,13 +5,25 @@ from cython.cimports.gpumpi._streams import c_link
 
 from gpumpi._buffers.buffer import Buffer
 from gpumpi._streams.loans import Loans
+from gpumpi._streams.routes import Routes
 from gpumpi._streams.sequencer import Scratch, Sequencer
 from gpumpi._streams.table import Posting, new_posting
 
 # One launch reduces among so many ranks, or sends to so many. More ranks take a tree.
 FAN = 16
 # Up to so many bytes for a lane to send, one launch that sends everything to everyone beats two that send shares.
-ONE_LAUNCH_UP_TO = 40 << 10
+_ONE_LAUNCH_BY_RINGS = 40 << 10
+_ONE_LAUNCH_BY_LOANS = 128 << 10
+# A rank that only sends need not wait for anyone unless it lends, so its loans pay from so many times the usual size.
+_ONE_WAY_FACTOR: int = 16
+
+
+def _largest_for_one_launch(routes: Routes) -> int:
+    """The bytes of an Allreduce, which are the same on every rank."""
+    if routes.size > 1 and routes.lends and not routes.spans_nodes:
+        return _ONE_LAUNCH_BY_LOANS * routes.geometry.lanes // routes.size
+    # Two ranks send as many bytes either way.
+    return _ONE_LAUNCH_BY_RINGS * routes.geometry.lanes // routes.size if routes.size > 2 else 1 << 62
 
 
 def part_of(buffer: Buffer, offset: int, length: int) -> Buffer:
@@ -26,7 +38,6 @@ class Algorithms:
     size: int
     fan: int
     one_launch_up_to: int
-    pairs_take_one: bool
     loans: Loans
     scratch: Scratch
     batch: list[Posting]
@@ -36,16 +47,17 @@ class Algorithms:
     operation: int
     in_place: bool
     own_source: int
+    smallest_loan: int
 
     def __init__(self, sequencer: Sequencer) -> None:
         self.sequencer, self.rank, self.size, self.fan = sequencer, sequencer.rank, sequencer.size, FAN
-        self.one_launch_up_to, self.pairs_take_one = ONE_LAUNCH_UP_TO * sequencer.table.geometry.lanes, True
+        self.one_launch_up_to = _largest_for_one_launch(sequencer.routes)
         self.loans, self.scratch, self.batch = sequencer.loans, Scratch(sequencer.gpu), []
 
     def begin(self, kind: int, root: int, element: int, operation: int, in_place: bool) -> None:
         self.tag = (kind + 8 * (operation + 16 * (element + 32 * root))) % (1 << 31)
         self.element, self.operation, self.in_place, self.batch = element, operation, in_place, []
-        self.own_source = 0
+        self.own_source, self.smallest_loan = 0, self.loans.smallest
         self.loans.borrow()
 
     def _add(self, buffer: Buffer | None, nbytes: int, peer: int, sends: bool, roles: int) -> Posting:
@@ -63,7 +75,7 @@ class Algorithms:
             return
         if peer == self.rank:
             posting.roles, self.own_source = posting.roles | c_link.HOLLOW, buffer.address
-        elif not self.in_place:
+        elif not self.in_place and buffer.nbytes >= self.smallest_loan:
             posting.source = self.loans.offer(buffer, peer, self.sequencer.tail.capture)
 
     def _receive(self, buffer: Buffer, peer: int) -> None:
@@ -100,6 +112,7 @@ class Algorithms:
         place: int = (self.rank + self.size - root) % self.size
         stride: int = 1
         child: int
+        self.smallest_loan = _ONE_WAY_FACTOR * self.loans.smallest
         while stride * self.fan < self.size:
             stride *= self.fan
         while stride:
@@ -128,6 +141,7 @@ class Algorithms:
         return totals
 
     def reduce(self, source: Buffer, target: Buffer | None, root: int) -> None:
+        self.smallest_loan = _ONE_WAY_FACTOR * self.loans.smallest
         if self.size <= self.fan:
             self._send(source, root)
             if target is not None:
@@ -174,7 +188,7 @@ class Algorithms:
     def allreduce(self, source: Buffer, target: Buffer) -> None:
         if self.size > self.fan:
             self.bcast(self._reduce_to_first(source, target), 0)
-        elif self.size <= 1 + self.pairs_take_one or source.nbytes * self.size <= self.one_launch_up_to:
+        elif source.nbytes <= self.one_launch_up_to:
             self._reduce_blocks([source] * self.size, target)
         else:
             length: int = ((source.nbytes - 1) // (self.size * c_link.GRAIN) + 1) * c_link.GRAIN

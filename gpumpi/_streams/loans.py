@@ -135,7 +135,7 @@ class Loans:
 
     def offer(self, buffer: Buffer, peer: int, capture: int) -> int:
         """Where the peer has mapped it, or 0."""
-        if buffer.nbytes < self.smallest or buffer.managed or not buffer.allocation_id or peer not in self.borrowers:
+        if buffer.managed or not buffer.allocation_id or peer not in self.borrowers:
             return 0
         if buffer.allocation_id not in self.entries:
             if buffer.allocation_id in self.refused or len(self.entries) == c_link.MOST_LOANS:

@@ -79,6 +79,8 @@ struct Solo : Expectation {
                 i64 value = lap_of(fragment) | (half ? OPENS_MESSAGE | length << 32 | (unsigned)each.tag : each.length);
                 if (length) release_fence();
                 *word = value;
+                /* Or else a later launch would take its ring for full, and a slower course. */
+                if (!half && room(windows()[each.link]) < SLOTS / 2) counts_of(link).acknowledged = load_acquire(ack_of(link));
             }
         }
         EACH_WARP(index) {

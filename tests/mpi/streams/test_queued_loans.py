@@ -71,6 +71,29 @@ def test_root_waits_until_its_array_has_been_read(queue, world):
         world.Barrier()
 
 
+def test_root_of_a_short_message_waits_for_nobody(queue, world):
+    array = lend(queue, world, lendable(pattern(128, RANK)))
+    if RANK == 0:
+        queue.Bcast(array)
+        queue.synchronize()
+    world.Barrier()
+    if RANK:
+        queue.Bcast(array)
+    check(queue, array, pattern(128, 0))
+
+
+def test_allreduce_sends_shares_when_it_is_large(queue):
+    largest = (128 << 10) * queue._queue.routes.geometry.lanes // SIZE // 4
+    if queue._queue.routes.spans_nodes:
+        pytest.skip("needs one node")
+    for count, launches in [(largest, 1), (largest + 1, 2)]:
+        values = np.arange(count, dtype="i4")
+        array, counts = device(values + RANK), support.Counts()
+        queue.Allreduce(MPI.IN_PLACE, array)
+        assert counts["queues", "launches"] == launches
+        check(queue, array, SIZE * values + sum(range(SIZE)))
+
+
 @pytest.mark.parametrize("lenders", ["all", "even"])
 def test_every_collective(queue, world, lenders):
     """An odd address keeps a block in the rings, so one launch has blocks of both kinds."""

@@ -18,12 +18,12 @@ options = parser.parse_args()
 SOURCE = r"""
 extern "C" __global__ void check_and_refill(
         long long *field, long long *sums, long long *block, long long *blocks, long long *state,
-        int length, int rank, int size) {
+        int length, int rank, int size, int lends) {
     long long turn = state[0], left = (rank + size - 1) % size;
     bool wrong = turn && threadIdx.x == 0 && sums[0] != size * turn + size * (size - 1) / 2;
     for (int i = threadIdx.x; i < length; i += blockDim.x) {
         wrong |= turn && field[2 * i + 1] != (turn * size + left) * length + i;
-        wrong |= turn && blocks[left * length + i] != field[2 * i + 1];
+        wrong |= turn && lends && blocks[left * length + i] != field[2 * i + 1];
         block[i] = field[2 * i] = ((turn + 1) * size + rank) * length + i;
     }
     wrong = __syncthreads_or(wrong);
@@ -32,16 +32,19 @@ extern "C" __global__ void check_and_refill(
 """
 comm, check = MPI.COMM_WORLD, cupy.RawKernel(SOURCE, "check_and_refill")
 queue, dice = gpumpi.on_stream(comm), random.Random(comm.rank)
-queue._queue.sequencer.loans.smallest = 16  # so that a short step has loans too
+loans = queue._queue.sequencer.loans
+loans.smallest, lends = 16, comm.allreduce(bool(loans.borrowers), MPI.LAND)  # so that a short step has loans too
 right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
 
 
 def step():
-    check((1,), (512,), (field, sums, block, blocks, state, *map(cupy.int32, (options.length, comm.rank, comm.size))))
+    numbers = map(cupy.int32, (options.length, comm.rank, comm.size, lends))
+    check((1,), (512,), (field, sums, block, blocks, state, *numbers))
     requests = [queue.Irecv(field[:, 1], left), queue.Isend(field[:, 0], right)]
     queue.Allreduce(MPI.IN_PLACE, sums)
     MPI.Request.Waitall(requests)
-    queue.Allgather(block, blocks)
+    if lends:
+        queue.Allgather(block, blocks)
 
 
 def replay(count):

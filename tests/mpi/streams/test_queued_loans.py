@@ -98,11 +98,12 @@ def test_allreduce_sends_shares_when_it_is_large(queue):
 def test_every_collective(queue, world, lenders):
     """An odd address keeps a block in the rings, so one launch has blocks of both kinds."""
     skip = int(lenders == "even" and RANK % 2)
+    left_on_node = min(loans_of(queue).borrowers, key=lambda rank: (RANK - rank) % SIZE)
     for count in (4, 1028, ring_bytes(queue) // 12 * 4):
         inputs = np.random.default_rng(count).integers(0, 99, (SIZE, SIZE, count), "i4")
         source = lend(queue, world, lendable(np.zeros(SIZE * count + 4, "i4")))[skip:][: SIZE * count]
         source.set(inputs[RANK].ravel())
-        before = ring_from(queue, LEFT)
+        before = ring_from(queue, left_on_node)
         world.Barrier()
         for call, sent, expected in [
             (queue.Reduce_scatter_block, source, inputs.sum(0)[RANK]),
@@ -115,9 +116,9 @@ def test_every_collective(queue, world, lenders):
             check(queue, plain, expected.ravel().astype("i4"))
             check(queue, strided, expected.ravel().astype("i4"))
         # A loan puts only its address into each lane.
-        written = np.count_nonzero(ring_from(queue, LEFT) != before)
+        written = np.count_nonzero(ring_from(queue, left_on_node) != before)
         world.Barrier()
-        assert count < 2000 or (written < count // 16) == (lenders == "all" or LEFT % 2 == 0)
+        assert count < 2000 or (written < count // 16) == (lenders == "all" or left_on_node % 2 == 0)
         total = lend(queue, world, lendable(np.zeros(SIZE * count, "i4")))
         queue.Allreduce(source, total)
         queue.Allreduce(MPI.IN_PLACE, total)

@@ -100,21 +100,23 @@ def test_every_collective(queue, world, lenders):
     skip = int(lenders == "even" and RANK % 2)
     left_on_node = min(loans_of(queue).borrowers, key=lambda rank: (RANK - rank) % SIZE)
     for count in (4, 1028, ring_bytes(queue) // 12 * 4):
-        inputs = np.random.default_rng(count).integers(0, 99, (SIZE, SIZE, count), "i4")
+        # Each block of each rank is a sum of two rows, for a table of them all would take gigabytes on 16 ranks.
+        of_rank, of_block = np.random.default_rng(count).integers(0, 99, (2, SIZE, count), "i4")
+        sums = of_rank.sum(0, "i4") + SIZE * of_block
         source = lend(queue, world, lendable(np.zeros(SIZE * count + 4, "i4")))[skip:][: SIZE * count]
-        source.set(inputs[RANK].ravel())
+        source.set((of_rank[RANK] + of_block).ravel())
         before = ring_from(queue, left_on_node)
         world.Barrier()
         for call, sent, expected in [
-            (queue.Reduce_scatter_block, source, inputs.sum(0)[RANK]),
-            (queue.Allgather, source[:count], inputs[:, 0]),
-            (queue.Alltoall, source, inputs[:, RANK]),
+            (queue.Reduce_scatter_block, source, sums[RANK]),
+            (queue.Allgather, source[:count], of_rank + of_block[0]),
+            (queue.Alltoall, source, of_rank + of_block[RANK]),
         ]:
             plain, strided = blank(expected.size, dtype="i4"), blank((expected.size, 2), dtype="i4")[:, 1]
             call(sent, plain)
             call(sent, strided)
-            check(queue, plain, expected.ravel().astype("i4"))
-            check(queue, strided, expected.ravel().astype("i4"))
+            check(queue, plain, expected.ravel())
+            check(queue, strided, expected.ravel())
         # A loan puts only its address into each lane.
         written = np.count_nonzero(ring_from(queue, left_on_node) != before)
         world.Barrier()
@@ -122,7 +124,7 @@ def test_every_collective(queue, world, lenders):
         total = lend(queue, world, lendable(np.zeros(SIZE * count, "i4")))
         queue.Allreduce(source, total)
         queue.Allreduce(MPI.IN_PLACE, total)
-        check(queue, total, SIZE * inputs.sum(0, "i4").ravel())
+        check(queue, total, SIZE * sums.ravel())
 
 
 def test_capture_waits_until_its_array_is_mapped(queue, world):

@@ -62,6 +62,9 @@ def replace_mpi4py_if_asked() -> None:
         return
     from gpumpi._api.substitution import REPLACEMENTS, adopt
 
+    # Whatever of the package is imported later would take gpumpi's classes for mpi4py's.
+    for home in sys.modules["gpumpi"]._HOMES.values():
+        importlib.import_module(f"gpumpi.{home}")
     sys.modules[NAME] = sys.modules["gpumpi.MPI"]
     vars(sys.modules["mpi4py"])["MPI"] = sys.modules[NAME]
     # Pickle would look for mpi4py's own classes under their names, and now find gpumpi's.

@@ -85,7 +85,7 @@ class Launcher:
         path.write_text(textwrap.dedent(source))
         return self.python(*before, path, **options)
 
-    def suite(self, *arguments, files=(), timeout=300, **options):
+    def suite(self, *arguments, files=(), before=(), timeout=300, **options):
         """Run tests/mpi, or some of its files, on every rank."""
         folder = ROOT / "tests" / "mpi"
         paths = [next(folder.rglob(name)) for name in files] or [folder]
@@ -102,5 +102,5 @@ class Launcher:
         ]
         options["env"] = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1} | options.get("env", {})
         return self.python(
-            "-m", "pytest", *flags, *["--gpu"] * self.on_gpu, *arguments, *paths, timeout=timeout, **options
+            *before, "-m", "pytest", *flags, *["--gpu"] * self.on_gpu, *arguments, *paths, timeout=timeout, **options
         )

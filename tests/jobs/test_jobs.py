@@ -13,6 +13,12 @@ def test_whole_suite(launch):
     assert " passed" in launch.suite(env={"EMULATOR_MPS": 1}).stdout
 
 
+def test_whole_suite_under_the_launcher(launch, long):
+    if not long:
+        pytest.skip("needs --long")
+    assert " passed" in launch.suite(before=["-m", "gpumpi"], env={"EMULATOR_MPS": 1}).stdout
+
+
 @pytest.mark.parametrize(
     "ranks, env",
     [(3, {"EMULATOR_SEED": 3}), (4, {"EMULATOR_OWN_GPUS": 1, "GPUMPI_PROTOCOLS": "^p2p,aware"})],

@@ -118,7 +118,13 @@ def test_rank_without_a_gpu_receives_a_device_message(launch, protocols):
 
 
 def test_launcher_runs_an_unchanged_program(launch):
-    used = launch.script("from mpi4py import MPI" + EXCHANGE, before=["-m", "gpumpi"]).stdout.split()
+    queued = """
+queue = gpumpi.on_stream(comm)
+queue.Allreduce(MPI.IN_PLACE, total := cupy.ones(3))
+queue.Free()
+assert (total.get() == 2).all()
+"""
+    used = launch.script("from mpi4py import MPI" + EXCHANGE + queued, before=["-m", "gpumpi"]).stdout.split()
     assert "eager" in used
     assert len(used) == 2
 

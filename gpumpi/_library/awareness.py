@@ -23,17 +23,21 @@ class CudaSupport:
     reason: str
 
 
+def ucx_copies_device_memory(transports: str) -> bool:
+    """By `UCX_TLS`. Of the transports that `cuda` stands for, only `cuda_copy` is needed."""
+    names = {name.removeprefix("\\") for name in transports.removeprefix("^").split(",")}
+    return names.isdisjoint({"all", "cuda", "cuda_copy"}) == transports.startswith("^")
+
+
 def open_mpi_support() -> CudaSupport:
     """Its query reports how it was built, not what the transport in use can do."""
     switch = find_symbol("opal_cuda_support")
     if switch and not ctypes.c_bool.from_address(switch).value:
         return CudaSupport(False, "Open MPI's opal_cuda_support is off")
     loaded = Path("/proc/self/maps").read_text()
-    if os.environ.get("OMPI_MCA_pml") != "ob1" and "libucp." in loaded:  # noqa: SIM112
-        transports = os.environ.get("UCX_TLS", "all")
-        mentions_cuda = "cuda" in transports or transports == "all"
-        if "libuct_cuda" not in loaded or mentions_cuda == transports.startswith("^"):
-            return CudaSupport(False, "Open MPI may be using UCX, which has no CUDA transport loaded")
+    may_use_ucx = os.environ.get("OMPI_MCA_pml") != "ob1" and "libucp." in loaded  # noqa: SIM112
+    if may_use_ucx and not ("libuct_cuda" in loaded and ucx_copies_device_memory(os.environ.get("UCX_TLS") or "all")):
+        return CudaSupport(False, "Open MPI may be using UCX, which has no CUDA transport loaded")
     return CudaSupport(True, "Open MPI reports CUDA support")
 
 
@@ -50,9 +54,11 @@ def ask_library() -> int | None:
 def mixes_memory_in_collectives() -> bool:
     """Whether one rank may give a collective device memory while another gives it host memory.
 
-    UCC and HCOLL choose their algorithm by the kind of memory, each rank for itself. They load their
-    transports only if the library has switched them on.
+    MVAPICH, UCC and HCOLL choose their algorithm by the kind of memory, each rank for itself. The last two load
+    their transports only if the library has switched them on.
     """
+    if "MVAPICH" in MPI.Get_library_version():
+        return False
     loaded = Path("/proc/self/maps").read_text()
     return "libucc_tl_" not in loaded and "hmca_bcol_" not in loaded
 

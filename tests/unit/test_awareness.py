@@ -47,6 +47,8 @@ def detect(monkeypatch):
         (OPEN_MPI, {"maps": UCX_WITH_CUDA}),
         (OPEN_MPI, {"maps": UCX_WITH_CUDA, "UCX_TLS": "self,sm,cuda"}),
         (OPEN_MPI, {"maps": UCX_WITH_CUDA, "UCX_TLS": "^tcp"}),
+        (OPEN_MPI, {"maps": UCX_WITH_CUDA, "UCX_TLS": "^cuda_ipc"}),
+        (OPEN_MPI, {"maps": UCX_WITH_CUDA, "UCX_TLS": "rc,cuda_copy"}),
         (OPEN_MPI, {"maps": UCX, "OMPI_MCA_pml": "ob1"}),
         (CRAY, {"MPICH_GPU_SUPPORT_ENABLED": "1"}),
         (MVAPICH, {"MV2_USE_CUDA": "1"}),
@@ -69,6 +71,8 @@ def test_aware(detect, version, library):
         (OPEN_MPI, {"query": 1, "maps": UCX}, "UCX"),
         (OPEN_MPI, {"query": 1, "maps": UCX_WITH_CUDA, "UCX_TLS": "self,sm"}, "UCX"),
         (OPEN_MPI, {"query": 1, "maps": UCX_WITH_CUDA, "UCX_TLS": "^cuda"}, "UCX"),
+        (OPEN_MPI, {"query": 1, "maps": UCX_WITH_CUDA, "UCX_TLS": "^gdr_copy,cuda_copy"}, "UCX"),
+        (OPEN_MPI, {"query": 1, "maps": UCX_WITH_CUDA, "UCX_TLS": "sm,cuda_ipc"}, "UCX"),
         (CRAY, {"query": 1}, "MPICH_GPU_SUPPORT_ENABLED"),
         (CRAY, {"query": 1, "MPICH_GPU_SUPPORT_ENABLED": "0"}, "MPICH_GPU_SUPPORT_ENABLED"),
         (CRAY, {"MPICH_GPU_SUPPORT_ENABLED": "1"}, "has no MPIX_Query_cuda_support"),
@@ -104,3 +108,8 @@ def test_mpichs_own_query_is_the_only_one_asked(detect, older, supported, code):
 def test_collectives_are_not_handed_to_a_component_that_chooses_by_memory(detect, maps, mixes):
     detect(OPEN_MPI, query=1, maps=maps)
     assert awareness.mixes_memory_in_collectives() == mixes
+
+
+def test_collectives_are_not_handed_to_mvapich(detect):
+    detect(MVAPICH, query=1, MV2_USE_CUDA="1")
+    assert not awareness.mixes_memory_in_collectives()

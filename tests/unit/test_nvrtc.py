@@ -59,3 +59,8 @@ def test_the_builtins_beside_a_wheels_library_are_loaded_before_it(monkeypatch, 
     monkeypatch.setattr(nvrtc.Nvrtc, "call", Mock())
     nvrtc.Nvrtc(str(tmp_path / "libnvrtc.so.13"))
     assert loaded == [str(builtins), str(tmp_path / "libnvrtc.so.13")]
+
+
+def test_a_failed_compilation_gives_the_compilers_log():
+    with pytest.raises(DeviceError, match=r'(?s)faulty.cu\(1\).*"nowhere" is undefined'):
+        nvrtc.find_nvrtc(90, 13000).compile("faulty.cu", b"__global__ void f() { nowhere(); }", {}, 90)

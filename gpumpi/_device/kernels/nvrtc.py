@@ -30,13 +30,23 @@ class Nvrtc:
         if code := getattr(self.library, name)(*arguments):
             raise DeviceError(f"NVRTC failed with {self.library.nvrtcGetErrorString(code).decode()}")
 
+    def log_of(self, program: ctypes.c_void_p) -> str:
+        size = ctypes.c_size_t()
+        self.call("nvrtcGetProgramLogSize", program, ctypes.byref(size))
+        log = ctypes.create_string_buffer(size.value)
+        self.call("nvrtcGetProgramLog", program, log)
+        return log.value.decode(errors="replace").strip()
+
     def compile(self, name: str, source: bytes, headers: Mapping[str, bytes], architecture: int) -> bytes:
         program, size, strings = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_char_p * len(headers)
         texts, names = strings(*headers.values()), strings(*map(str.encode, headers))
         self.call("nvrtcCreateProgram", ctypes.byref(program), source, name.encode(), len(headers), texts, names)
         try:
             option = ctypes.c_char_p(f"--gpu-architecture=sm_{architecture}".encode())
-            self.call("nvrtcCompileProgram", program, 1, ctypes.byref(option))
+            try:
+                self.call("nvrtcCompileProgram", program, 1, ctypes.byref(option))
+            except DeviceError as error:
+                raise DeviceError(f"{error} on {name}:\n{self.log_of(program)}") from None
             self.call("nvrtcGetCUBINSize", program, ctypes.byref(size))
             image = ctypes.create_string_buffer(size.value)
             self.call("nvrtcGetCUBIN", program, image)

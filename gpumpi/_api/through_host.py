@@ -59,6 +59,7 @@ def add_window_methods(cls: type) -> None:
     accesses = ["Put", "Get", "Accumulate", "Get_accumulate"]
     accesses += [f"R{name.lower()}" for name in accesses]
     add_methods(cls, MPI.Win, windows.access, [*accesses, "Fetch_and_op", "Compare_and_swap"])
+    add_methods(cls, MPI.Win, windows.lock, ["Lock", "Lock_all"])
     passive = [name + scope for name in ("Unlock", "Flush", "Flush_local") for scope in ("", "_all")]
     add_methods(cls, MPI.Win, windows.synchronise, ["Fence", "Complete", *passive])
 

@@ -22,6 +22,7 @@ DIVISIBLE = ("Read", "Write", "Read_at", "Write_at")
 
 # By the handle of the file, which can have only one split collective under way.
 split_calls: dict[int, HostCall] = {}
+finished_split_calls: dict[int, MPI.Status] = {}  # those that were made whole at their beginning
 
 
 class Access:
@@ -127,26 +128,40 @@ def has_unsafe_requests(file: MPI.File) -> bool:
         hints.Free()
 
 
-def run_at_once(name: str, file: MPI.File, arguments: dict[str, Any], stand_in: StandIn) -> MPI.Request:
-    """In place of a nonblocking call. That component runs the collective ones on each rank alone, and so does this."""
-    status = status_in(arguments)
-    Access(getattr(MPI.File, name[1:].removesuffix("_all").capitalize()), file, arguments, stand_in).run()
+def run_at_once(method: Method, file: MPI.File, arguments: dict[str, Any]) -> MPI.Request | None:
+    """In place of a nonblocking or split call. That component runs collective ones on each rank alone, as this does."""
+    name, status = method.__name__, MPI.Status()
+    if name.endswith("_begin") and file.handle in finished_split_calls:
+        raise MPI.Exception(MPI.ERR_REQUEST)
+    if name.endswith("_ordered_begin"):  # its beginning is collective, and differs from the blocking call's
+        start(method, file, dict(arguments))
+        with progress:
+            end_split_call(getattr(MPI.File, name.replace("_begin", "_end")), file, arguments | {"status": status})
+    else:
+        blocking = name.removeprefix("I").removesuffix("_begin").removesuffix("_all").capitalize()
+        start(getattr(MPI.File, blocking), file, arguments | {"status": status})
+    if name.endswith("_begin"):
+        finished_split_calls[file.handle] = status
+        return None
     request = MPI.Grequest.Start(lambda reported: mpi.copy_status(mpi.status_of(reported), mpi.status_of(status)))
     request.Complete()
     return MPI.Request(request)
 
 
+def start(method: Method, file: MPI.File, arguments: dict[str, Any]) -> Any:
+    stand_in = stand_in_for(arguments["buf"], "read" in method.__name__.lower())
+    return method(file, **arguments) if stand_in is None else Access(method, file, arguments, stand_in).run()
+
+
 def access(method: Method, file: MPI.File, arguments: dict[str, Any]) -> Any:
     """Any read or write, except the end of a split collective."""
-    stand_in = stand_in_for(arguments["buf"], "read" in method.__name__.lower())
-    if stand_in is None:
-        return method(file, **arguments)
-    if method.__name__.startswith("I") and has_unsafe_requests(file):
-        return run_at_once(method.__name__, file, arguments, stand_in)
-    return Access(method, file, arguments, stand_in).run()
+    stays_pending = method.__name__.startswith("I") or method.__name__.endswith("_begin")
+    return (run_at_once if stays_pending and has_unsafe_requests(file) else start)(method, file, arguments)
 
 
 def end_split_call(method: Method, file: MPI.File, arguments: dict[str, Any]) -> None:
+    if (finished := finished_split_calls.pop(file.handle, None)) is not None:
+        return mpi.copy_status(mpi.status_of(status_in(arguments)), mpi.status_of(finished))
     call = split_calls.get(file.handle)
     if call is None:  # the library was given the array itself, or it will raise for the missing beginning
         if stand_in_for(arguments["buf"], False) is not None:
@@ -159,5 +174,6 @@ def end_split_call(method: Method, file: MPI.File, arguments: dict[str, Any]) ->
 
 def forget_split_call(handle: int) -> None:
     """One whose end has failed, or never came."""
+    finished_split_calls.pop(handle, None)
     if call := split_calls.pop(handle, None):
         call.give_up()

@@ -30,6 +30,7 @@ class HostCall(Group):
     loading: bool
     begun: bool
     inner: object  # mpi4py's request, if the call has one
+    on_loaded: Any  # is given each stand-in that the library only reads, with the engine locked
 
     def __init__(self, stand_ins: dict[str, StandIn]) -> None:
         self.stand_ins = stand_ins
@@ -65,6 +66,9 @@ class HostCall(Group):
             for name, stand_in in self.stand_ins.items():
                 if stand_in.loads:
                     stand_in.finish_gather(0, stand_in.nbytes)
+                if self.on_loaded is not None and not stand_in.delivers:
+                    with progress:
+                        self.on_loaded(stand_in)
                 arguments[name] = stand_in.argument()
             return function(owner, **arguments)
         except BaseException:

@@ -5,6 +5,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import cython
+from cython.cimports.libc.string import memcmp
 from mpi4py import MPI
 
 from gpumpi._buffers.buffer import Buffer
@@ -46,6 +48,8 @@ class StandIn:
     # A datatype with gaps crosses PCIe packed, and the CPU spreads it out for the library.
     spread: Slot | None
     layout: Buffer | None
+    lender: StandIn | None  # whose memory it uses, having the same bytes
+    users: int  # of its own memory
 
     def __init__(self, buffer: Buffer, datatype: Any, plan: TypePlan, loads: bool, delivers: bool) -> None:
         self.buffer, self.datatype, self.plan, self.nbytes = buffer, datatype, plan, buffer.nbytes
@@ -70,7 +74,7 @@ class StandIn:
     def allocate(self) -> None:
         # Some calls reject a null address even for no items.
         self.packed = _pools.bounce(max(self.nbytes, 1), self.buffer.gpu)
-        self.base = self.packed.address
+        self.base, self.users = self.packed.address, 1
         if self.nbytes and not self.plan.dense:
             low: int = self.plan.lowest(self.count()) // _MARGIN * _MARGIN
             self.spread = _pools.bounce(self.plan.highest(self.count()) - low + _MARGIN, None)
@@ -103,12 +107,33 @@ class StandIn:
         self._rearrange(offset, length, True)
         self._copy(offset, length, False, group)
 
+    def borrow_if_equal(self, other: StandIn) -> bool:
+        """Once both are loaded, for calls that only read them. With the engine locked."""
+        if self.packed is None or other.packed is None or self.nbytes != other.nbytes or self.plan is not other.plan:
+            return False
+        ours, theirs = cython.cast(cython.p_void, self.packed.address), cython.cast(cython.p_void, other.packed.address)
+        if memcmp(ours, theirs, self.nbytes):
+            return False
+        self.release()
+        self.lender, self.base = other, other.base
+        other.users += 1
+        return True
+
+    def forget_array(self) -> None:
+        """Once it is loaded, if it is not delivered."""
+        self.whole = self.buffer = None  # type: ignore[assignment]
+
     def release(self) -> None:
-        if self.packed is not None:
-            self.packed.release()
-        if self.spread is not None:
-            self.spread.release()
-        self.packed = self.spread = None
+        owner: StandIn = self.lender or self
+        self.lender = None
+        owner.users -= 1
+        if owner.users > 0:
+            return
+        if owner.packed is not None:
+            owner.packed.release()
+        if owner.spread is not None:
+            owner.spread.release()
+        owner.packed = owner.spread = None
 
 
 def _check_whole_items(mirror: Mirror, plan: TypePlan, blocks: int) -> None:

@@ -6,22 +6,36 @@ from typing import Any
 
 from mpi4py import MPI
 
+from gpumpi._base.settings import KIB, MIB
+from gpumpi._collectives import halves
 from gpumpi._stand_ins.host_call import HostCall
-from gpumpi._stand_ins.stand_in import stand_in_for
+from gpumpi._stand_ins.stand_in import StandIn, stand_in_for
 
 Method = Callable[..., Any]
 BUFFERS = ("origin", "compare", "result")
+# Under a lock, gpumpi completes a window's calls locally once they hold so much. Each also holds some objects.
+MOST_HELD, CALL_OVERHEAD = 32 * MIB, KIB
 
 
 class Unfinished:
     """One window's calls, by their target. A call stays until it is delivered, since any thread may synchronise."""
 
     def __init__(self) -> None:
-        self.by_target: dict[int, dict[HostCall, None]] = {}
-        self.adds_until_sweep = 0
+        self.by_target: dict[int, dict[HostCall, int]] = {}  # with the bytes that each holds
+        self.held = self.locks = self.adds_until_sweep = 0
+        self.origins: dict[tuple[int, int], StandIn] = {}  # the latest, by the address and size of its array
+
+    def share(self, stand_in: StandIn) -> None:
+        """No call can be completed before a fence, but a program may give the same array to any number of them."""
+        key = stand_in.buffer.address, stand_in.nbytes
+        stand_in.forget_array()
+        if key not in self.origins or not stand_in.borrow_if_equal(self.origins[key]):
+            self.origins[key] = stand_in
 
     def add(self, target: int, call: HostCall) -> None:
-        self.by_target.setdefault(target, {})[call] = None
+        nbytes = CALL_OVERHEAD + sum(each.nbytes for each in call.stand_ins.values() if each.lender is None)
+        self.by_target.setdefault(target, {})[call] = nbytes
+        self.held += nbytes
         self.adds_until_sweep -= 1
         # Calls with requests need no synchronisation, and must not pile up in an epoch that lasts.
         if self.adds_until_sweep <= 0:
@@ -34,7 +48,9 @@ class Unfinished:
 
     def remove(self, calls: list[tuple[int, HostCall]]) -> None:
         for target, call in calls:
-            self.by_target[target].pop(call, None)
+            self.held -= self.by_target[target].pop(call, 0)
+        if calls:
+            self.origins = {}
 
 
 by_handle: dict[int, Unfinished] = {}
@@ -58,6 +74,19 @@ def unfinished_of(window: MPI.Win) -> Unfinished:
     return unfinished
 
 
+def fills(result: StandIn, target: Any, origin: StandIn | None, fetches: bool) -> bool:
+    """Whether the library is sure to write all of it. Without a count, the target has that of the origin."""
+    if isinstance(target, list | tuple) and len(target) > 1:
+        return len(target) == 3 and isinstance(target[2], MPI.Datatype) and target[1] * target[2].size == result.nbytes
+    return not fetches or (origin is not None and origin.nbytes == result.nbytes)
+
+
+def refuse_arithmetic_on_halves(stand_in: StandIn, op: object) -> None:
+    is_faulty = MPI.get_vendor()[0] != "Open MPI" and op not in (MPI.REPLACE, MPI.NO_OP)
+    if is_faulty and halves.half_of(stand_in.datatype):
+        raise TypeError("this MPI library accumulates 16-bit floating-point numbers as integers: use float32")
+
+
 def access(method: Method, window: MPI.Win, arguments: dict[str, Any]) -> Any:
     name, target = method.__name__, arguments["target_rank"]
     if target == MPI.PROC_NULL:  # mpi4py does not look at the buffers
@@ -67,10 +96,22 @@ def access(method: Method, window: MPI.Win, arguments: dict[str, Any]) -> Any:
     stand_ins = {each: stand_in for each, stand_in in candidates.items() if stand_in is not None}
     if not stand_ins:
         return method(window, **arguments)
-    call = HostCall(stand_ins)
+    for stand_in in stand_ins.values() if reduces and "compare" not in arguments else ():
+        refuse_arithmetic_on_halves(stand_in, arguments.get("op", MPI.SUM))
+    if (result := candidates[written]) is not None:  # what the library leaves must be the array's own bytes
+        result.loads = not fills(result, arguments.get("target"), candidates["origin"], "accumulate" in name)
+    call, unfinished = HostCall(stand_ins), unfinished_of(window)
+    if unfinished.locks and unfinished.held >= MOST_HELD:
+        synchronise(MPI.Win.Flush_local, window, {"rank": target})
+    call.on_loaded = unfinished.share
     request = (call.invoke_nonblocking if name.startswith("R") else call.invoke)(method, window, arguments)
-    unfinished_of(window).add(target, call)
+    unfinished.add(target, call)
     return request
+
+
+def lock(method: Method, window: MPI.Win, arguments: dict[str, Any]) -> None:
+    method(window, **arguments)
+    unfinished_of(window).locks += arguments.get("rank") != MPI.PROC_NULL
 
 
 def synchronise(method: Method, window: MPI.Win, arguments: dict[str, Any]) -> None:
@@ -81,6 +122,8 @@ def synchronise(method: Method, window: MPI.Win, arguments: dict[str, Any]) -> N
     # What another thread adds during the library's call may not be complete after it.
     calls = unfinished.towards(arguments.get("rank"))
     method(window, **arguments)
+    if not method.__name__.startswith("Flush") and arguments.get("rank") != MPI.PROC_NULL:
+        unfinished.locks = max(unfinished.locks - 1, 0)
     for _, call in calls:
         call.start_delivery()
     errors = []

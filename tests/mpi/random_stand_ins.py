@@ -70,7 +70,7 @@ class StandInSteps:
 
     def use_file(self, call, memories, number):
         source, target = map(self.new_array, memories)
-        if mpi4py.MPI.get_vendor()[0] == "Open MPI":  # its own file requests may crash beside the progress thread
+        if self.is_reference and mpi4py.MPI.get_vendor()[0] == "Open MPI":  # its requests may crash beside a thread
             call = call.removeprefix("I").removesuffix("_begin")
         with tempfile.TemporaryDirectory() as folder:
             file = self.MPI.File.Open(self.MPI.COMM_SELF, f"{folder}/data", self.MPI.MODE_CREATE | self.MPI.MODE_RDWR)

@@ -179,6 +179,23 @@ def test_plain_mpi4py_can_wait_for_a_read(file, path, monkeypatch, at_once):
     assert_holds(target, padded(pattern(SIZE), 2 * SIZE))
 
 
+@pytest.mark.parametrize("form", [form for form in FILE_FORMS if form.startswith("I") or form.endswith("_begin")])
+@pytest.mark.parametrize("kind", ["device", "host"])
+def test_no_call_stays_pending_where_that_is_unsafe(file, path, monkeypatch, form, kind):
+    monkeypatch.setattr(files, "has_unsafe_requests", lambda file: True)
+    path.write_bytes(pattern(SIZE))
+    name, target, status = form.format("read").capitalize(), blank(SIZE, kind), MPI.Status()
+    request = getattr(file, name)(*[0] * ("_at" in form), target)
+    assert_holds(target, pattern(SIZE))
+    if request is None:
+        with pytest.raises(MPI.Exception):
+            getattr(file, name)(*[0] * ("_at" in form), target)
+        getattr(file, name.replace("_begin", "_end"))(target, status)
+    else:
+        assert request.Test(status)
+    assert status.Get_count() == SIZE
+
+
 def test_an_atomic_file_gets_one_call(file, small_chunks):
     source = device(pattern(SIZE))
     file.Set_atomicity(True)

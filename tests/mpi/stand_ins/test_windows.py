@@ -160,3 +160,59 @@ def test_bfloat16_is_not_accumulated_as_integers(comm, window):
     window.Flush(comm.rank)
     assert_holds(contents(window), initial(comm.rank))
     window.Unlock(comm.rank)
+
+
+@pytest.mark.parametrize("call", ["Get", "Rget", "Get_accumulate", "Rget_accumulate"])
+@pytest.mark.parametrize("count", [0, 5, COUNT - 1, COUNT])
+def test_a_short_target_leaves_the_rest_of_the_array(comm, window, call, count):
+    peer, result, counts = 1 - comm.rank, device(-initial(9)), Counts()
+    arguments = [[None, MPI.LONG], result] if "accumulate" in call else [result]
+    keywords = {"op": MPI.NO_OP} if "accumulate" in call else {}
+    window.Lock(peer)
+    if request := getattr(window, call)(*arguments, peer, [0, count, MPI.LONG], **keywords):
+        request.Wait()
+    window.Unlock(peer)
+    assert_holds(result, np.r_[initial(peer)[:count], -initial(9)[count:]])
+    assert counts["copies", "bytes_to_host"] == 8 * COUNT * (count < COUNT)
+
+
+def test_float16_is_summed_as_such_or_refused(comm, window):
+    ones = device(np.ones(4, np.float16))
+    window.Lock(comm.rank)
+    window.Accumulate(ones, comm.rank, op=MPI.REPLACE)
+    if MPI.get_vendor()[0] == "Open MPI":
+        window.Accumulate(ones, comm.rank)
+    else:
+        with pytest.raises(TypeError, match="as integers: use float32"):
+            window.Accumulate(ones, comm.rank)
+    window.Flush(comm.rank)
+    assert (contents(window)[:1].view(np.float16) == 1 + (MPI.get_vendor()[0] == "Open MPI")).all()
+    window.Unlock(comm.rank)
+
+
+@pytest.mark.parametrize("calls, held", [(10, 10), (11, 1), (45, 5)])
+def test_an_epoch_under_a_lock_holds_a_bounded_payload(comm, window, monkeypatch, calls, held):
+    monkeypatch.setattr(windows, "MOST_HELD", 10 * (windows.CALL_OVERHEAD + 8 * COUNT))
+    peer, source = 1 - comm.rank, blank(COUNT, dtype=np.int64)
+    window.Lock_all()
+    for value in range(calls):
+        source.set(np.full(COUNT, value))
+        window.Accumulate(source, peer)
+    assert len(windows.by_handle[window.handle].towards(peer)) == held
+    window.Unlock_all()
+    comm.Barrier()
+    window.Lock(comm.rank)
+    assert_holds(contents(window), initial(comm.rank) + sum(range(calls)))
+    window.Unlock(comm.rank)
+
+
+def test_an_epoch_between_fences_holds_one_copy_of_an_unchanged_array(comm, window):
+    source, counts = blank(COUNT, dtype=np.int64), Counts()
+    window.Fence()
+    for value in (1, 2):
+        source.set(np.full(COUNT, value))
+        for _ in range(50):
+            window.Accumulate(source, 1 - comm.rank)
+    assert counts["pools", "pinned", "in_use"] <= 2 * 256
+    window.Fence()
+    assert_holds(contents(window), initial(comm.rank) + 150)

@@ -4,6 +4,7 @@
 They are mpi4py's own, unless one may hold device arrays, overtake a device send or miss a probed message.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from gpumpi._core.job import job
 from gpumpi._objects.glance import is_simple
 from gpumpi._objects.hook import is_hooked
 from gpumpi._objects.packing import Packer
+from gpumpi._objects.parcels import Shipment, parcels
 from gpumpi._p2p.matching import Held, communicators
 
 
@@ -26,11 +28,13 @@ def send_methods(blocking: str, nonblocking: str) -> tuple[Callable[..., None], 
     plain_send, plain_isend = getattr(MPI.Comm, blocking), getattr(MPI.Comm, nonblocking)
     send_bytes, isend_bytes = getattr(MPI.Comm, blocking.capitalize()), nonblocking.capitalize()
 
-    def pack(comm: Any, obj: Any, dest: int) -> tuple[bytes, bool]:
-        """The pickle, and whether it must wait for its receive, as MPI lets a standard send do."""
+    def pack(comm: Any, obj: Any, dest: int) -> tuple[bytes, Shipment | None]:
+        """The pickle, and its shipment if that must hold the send back, as MPI lets a standard send do."""
         packer = Packer(comm, lambda: (dest,), MPI.pickle.PROTOCOL)
+        packer.cannot_wait = blocking == "bsend"
         data = packer.dumps(obj)
-        return data, packer.shipment is not None and packer.shipment.crowded and blocking == "send"
+        is_crowded = packer.shipment is not None and packer.shipment.crowded and blocking == "send"
+        return data, packer.shipment if is_crowded else None
 
     def post(comm: Any, data: bytes, synchronous: bool, dest: int, tag: int) -> Request:
         name = "Issend" if synchronous else isend_bytes
@@ -40,18 +44,21 @@ def send_methods(blocking: str, nonblocking: str) -> tuple[Callable[..., None], 
 
     def isend(self: Any, obj: Any, dest: int, tag: int = 0) -> Request:
         if may_hold_arrays(obj, dest):
-            return post(self, *pack(self, obj, dest), dest, tag)
+            data, crowded = pack(self, obj, dest)
+            return post(self, data, crowded is not None, dest, tag)
         if holds_back(self, dest):
             return post(self, MPI.pickle.dumps(obj), False, dest, tag)
         return Request(plain_isend(self, obj, dest, tag))
 
     def send(self: Any, obj: Any, dest: int, tag: int = 0) -> None:
         if may_hold_arrays(obj, dest):
-            data, synchronous = pack(self, obj, dest)
-            if job.outstanding or synchronous:
-                completion.wait(post(self, data, synchronous, dest, tag), None, BUFFER)
+            data, crowded = pack(self, obj, dest)
+            if job.outstanding:
+                completion.wait(post(self, data, False, dest, tag), None, BUFFER)
             else:
                 send_bytes(self, data, dest, tag)
+            if crowded is not None:
+                parcels.await_room(crowded, math.inf)
         elif job.outstanding:
             completion.wait(isend(self, obj, dest, tag), None, BUFFER)
         else:

@@ -13,7 +13,7 @@ from mpi4py import MPI
 from gpumpi._core.job import job
 from gpumpi._objects.glance import is_simple
 from gpumpi._objects.packing import Packer, imported
-from gpumpi._objects.parcels import Shipment
+from gpumpi._objects.parcels import PATIENCE_SECONDS, Shipment, parcels
 from gpumpi._objects.readers import ROUTERS, Route, Router
 
 
@@ -104,7 +104,7 @@ def routed(method: Callable[..., Any], serializer: MPI.Pickle) -> Callable[..., 
         finally:
             thread.outing = outer
         for shipment in outing.crowded if may_wait else ():
-            shipment.await_delivery()
+            parcels.await_room(shipment, PATIENCE_SECONDS)
         return result
 
     return call

@@ -20,7 +20,7 @@ from gpumpi._buffers.segments import Segments
 from gpumpi._buffers.spec import specs
 from gpumpi._core.job import job
 from gpumpi._objects.kinds import KINDS, Form, Kind, imported_kinds
-from gpumpi._objects.parcels import Shipment, parcels
+from gpumpi._objects.parcels import MOST_BACKLOG, Shipment, parcels
 from gpumpi._objects.snapshots import NoSnapshot, fill_from_host, take_host_snapshot, take_snapshot
 from gpumpi._p2p.matching import communicators
 
@@ -69,6 +69,7 @@ class Packer:
     arrays: list[Any] | None
     host_buffers: int
     has_many_readers: bool
+    cannot_wait: bool  # for its receiver, however many snapshots there are
 
     def __init__(self, comm: MPI.Comm, readers: Readers, protocol: int | None) -> None:
         self.comm, self.readers = comm, readers
@@ -147,7 +148,10 @@ class Packer:
     def ship(self, arrays: list[Any], inner: bytes, ranks: list[int]) -> tuple[Any, ...]:
         contents, groups = _take_apart(arrays)
         parcels.release_oldest()
-        buffers = [take_snapshot(kind, device, members) for kind, device, members in groups]
+        if self.cannot_wait and parcels.backlog >= MOST_BACKLOG:
+            buffers = [specs.describe(take_host_snapshot(members), False, None) for _, _, members in groups]
+        else:
+            buffers = [take_snapshot(kind, device, members) for kind, device, members in groups]
         description: list[Any] = [pickle.dumps(contents, pickle.HIGHEST_PROTOCOL), inner]
         if len(ranks) == 1 and sum(map(len, description)) > LONGEST_DESCRIPTION:
             buffers[:0] = [specs.describe(part, False, None) for part in description]

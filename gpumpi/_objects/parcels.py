@@ -26,8 +26,11 @@ from gpumpi._p2p.posting import poster
 
 # A small pickle leaves at once, so nothing else keeps a sender from filling its GPU with snapshots.
 MOST_BACKLOG = 256 * MIB
-# A pickle with this little data would not have waited for its receiver either.
-NEVER_HELD_BACK = 64 << 10
+# A pickle with this little data would not have waited for its receiver either. So only its own kind holds it back.
+SMALL_SHIPMENT = 64 << 10
+MOST_SMALL_BACKLOG = 64 * MIB
+# An array library's smallest allocation.
+LEAST_CHARGE = 512
 # A rank whose collective has raised never takes its parcels.
 PATIENCE_SECONDS = 60
 
@@ -49,12 +52,6 @@ class Shipment:
 
     def is_delivered(self) -> bool:
         return all(send.done for send in self.sends)
-
-    def await_delivery(self) -> None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        with progress:
-            while not self.is_delivered() and time.monotonic() < deadline:
-                progress.step()
 
 
 class Ledger:
@@ -85,6 +82,7 @@ class Parcels:
     ledgers: defaultdict[int, Ledger]
     shipments: deque[Shipment]
     backlog: int
+    small_backlog: int
     arrays_sent: int
     arrays_received: int
 
@@ -96,13 +94,21 @@ class Parcels:
         self.comm = MPI.Intracomm(private.Dup())
         progress.chores.append(self.sweep)
 
+    def is_crowded(self, nbytes: int) -> bool:
+        """For a snapshot of that size."""
+        return self.backlog >= MOST_BACKLOG and (nbytes > SMALL_SHIPMENT or self.small_backlog >= MOST_SMALL_BACKLOG)
+
+    def _count(self, shipment: Shipment, sign: int) -> None:
+        self.backlog += sign * shipment.nbytes
+        self.small_backlog += sign * shipment.nbytes * (shipment.nbytes <= SMALL_SHIPMENT)
+
     def send(self, buffers: list[Buffer], ranks: list[int]) -> Shipment:
         """Each buffer is complete, and nothing changes it any more."""
-        nbytes, communicator = sum(buffer.nbytes for buffer in buffers), communicators.get(self.comm)
+        nbytes, communicator = max(sum(buffer.nbytes for buffer in buffers), LEAST_CHARGE), communicators.get(self.comm)
         with progress:
-            shipment = Shipment(nbytes, self.backlog >= MOST_BACKLOG and nbytes > NEVER_HELD_BACK)
+            shipment = Shipment(nbytes, self.is_crowded(nbytes))
             self.shipments.append(shipment)
-            self.backlog += nbytes
+            self._count(shipment, 1)
             for rank in ranks:
                 shipment.numbers.setdefault(rank, []).append(self.posted[rank])
                 for buffer in buffers:
@@ -113,11 +119,19 @@ class Parcels:
             progress.poll()
         return shipment
 
+    def await_room(self, shipment: Shipment, seconds: float) -> None:
+        """Until the shipment has been delivered, or so many others that it is no longer one too many."""
+        deadline = time.monotonic() + seconds
+        with progress:
+            while self.is_crowded(shipment.nbytes) and not shipment.is_delivered() and time.monotonic() < deadline:
+                progress.step()
+                self.release_oldest()
+
     def release_oldest(self) -> None:
         """Before a new snapshot, which can then have the memory of the last."""
         with progress:
             while self.shipments and self.shipments[0].is_delivered():
-                self.backlog -= self.shipments.popleft().nbytes
+                self._count(self.shipments.popleft(), -1)
 
     def sweep(self) -> None:
         if not self.shipments:
@@ -125,9 +139,12 @@ class Parcels:
         progress.lock()
         try:
             # The snapshots go with `before`, outside the lock: freeing one may wait for the device.
-            before = self.shipments
-            self.shipments = deque(shipment for shipment in before if not shipment.is_delivered())
-            self.backlog = sum(shipment.nbytes for shipment in self.shipments)
+            before, self.shipments = self.shipments, deque()
+            for shipment in before:
+                if shipment.is_delivered():
+                    self._count(shipment, -1)
+                else:
+                    self.shipments.append(shipment)
         finally:
             progress.unlock()
 
@@ -174,9 +191,10 @@ class Parcels:
                 self.ledgers[sender].reach(count)
                 for number in sorted(self.ledgers[sender].skipped):
                     progress.wait(self.discard(sender, number))
-        while self.shipments:
-            self.shipments.popleft().await_delivery()
-        self.backlog = 0
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while self.shipments and time.monotonic() < deadline:
+            progress.step()
+            self.release_oldest()
 
 
 parcels = Parcels()

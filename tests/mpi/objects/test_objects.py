@@ -12,7 +12,7 @@ import pytest
 import gpumpi
 from gpumpi import MPI
 from gpumpi._core.job import job
-from gpumpi._objects import parcels
+from gpumpi._objects import packing, parcels, snapshots
 from gpumpi._runtime import forcing
 from gpumpi.util import pkl5
 from tests.mpi.support import (
@@ -224,6 +224,41 @@ def test_a_sender_that_is_far_ahead_waits_for_its_receiver(comm, monkeypatch):
     else:
         for tag, size in [(2, 8), (0, LARGE), (1, LARGE)]:
             assert_holds(comm.recv(None, 0, tag), pattern(size))
+
+
+@pytest.mark.parametrize("size, leaving", [(parcels.SMALL_SHIPMENT, 4), (parcels.SMALL_SHIPMENT + 1, 1)])
+def test_small_snapshots_have_a_limit_too(comm, monkeypatch, size, leaving):
+    monkeypatch.setattr(parcels, "MOST_BACKLOG", 1)
+    monkeypatch.setattr(parcels, "MOST_SMALL_BACKLOG", 4 * parcels.SMALL_SHIPMENT)
+    await_release()
+    if comm.rank == 0:
+        requests = [comm.isend(device(pattern(size, seed)), 1) for seed in range(leaving + 1)]
+        MPI.Request.Waitall(requests[:-1])
+        assert not requests[-1].Test()
+    comm.Barrier()
+    if comm.rank == 0:
+        requests[-1].Wait()
+    for seed in range((leaving + 1) * comm.rank):
+        assert_holds(comm.recv(None, 0), pattern(size, seed))
+
+
+def test_a_buffered_send_past_the_limit_keeps_its_snapshot_on_the_host(comm, monkeypatch):
+    monkeypatch.setattr(packing, "MOST_BACKLOG", LARGE)
+    await_release()
+    if comm.rank == 0:
+        MPI.Attach_buffer(bytearray(1 << 16))
+        arrays, taken = [device(pattern(LARGE, seed)) for seed in range(3)], []
+        monkeypatch.setattr(packing, "take_snapshot", lambda *each: taken.append(1) or snapshots.take_snapshot(*each))
+        for array in arrays:
+            comm.bsend(array, 1)
+        assert len(taken) == 1
+    comm.Barrier()
+    if comm.rank == 0:
+        MPI.Detach_buffer()
+    for seed in range(3 * comm.rank):
+        array = comm.recv(None, 0)
+        assert isinstance(array, cupy.ndarray)
+        assert_holds(array, pattern(LARGE, seed))
 
 
 @pytest.mark.parametrize("victim", [0, 1])

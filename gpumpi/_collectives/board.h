@@ -1,4 +1,4 @@
-/* A rank's board, which it alone writes and its node reads: a line for each communicator, and the notices of the calls
+/* A rank's board, which it writes and its node reads: a line for each communicator, and the notices of the calls
  * that are running. Part of the wire format. docs/architecture.md says why the votes are safe. */
 #include "gpumpi/_p2p/ring.h"
 
@@ -18,7 +18,8 @@ typedef struct {
     long long number, stances[2]; /* of the latest vote; a stance is under its number's parity */
     long long unanimous;          /* the number of the latest vote that nobody was against, times 4, plus its outcome */
     long long stage;              /* the number of the latest run, times STAGES, plus how far it has come */
-    int troubles[2];              /* under a run's parity */
+    short troubles[2];            /* under a run's parity */
+    int finders;                  /* the ranks that have found the line, each of which counts itself here */
     short notice, team;
     int barriers; /* how many it has entered; it wraps around */
 } BoardLine;
@@ -73,10 +74,13 @@ static inline long long claim_line(long long ring, long long index, long long na
     BoardLine *line = &board_of(ring)->lines[index];
     STORE(line->name, -1);
     STORE(line->number, 0), STORE(line->unanimous, 0), STORE(line->stage, 0), STORE(line->team, team);
-    STORE(line->barriers, 0);
+    STORE(line->barriers, 0), STORE(line->finders, 0);
     STORE(line->name, name);
     return (long long)line;
 }
+
+static inline void count_finder(long long address) { __atomic_add_fetch(&((BoardLine *)address)->finders, 1, __ATOMIC_ACQ_REL); }
+static inline int finders_of(long long address) { return LOAD(((BoardLine *)address)->finders); }
 
 static inline void cast_vote(long long address, long long number, long long stance) {
     BoardLine *line = (BoardLine *)address;

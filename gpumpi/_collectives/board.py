@@ -1,6 +1,10 @@
 # cython: language_level=3
 """Within a node, the ranks of a team vote and keep in step on lines of shared memory, which board.h lays out."""
 
+from __future__ import annotations
+
+from collections import deque
+
 from cython.cimports.gpumpi._collectives import c_board
 
 from gpumpi._collectives.agreement import Ballot
@@ -9,15 +13,30 @@ from gpumpi._p2p.peers import peers
 
 
 class OwnLines:
+    """A line serves again only once all ranks have found it, since one that looked later would wait for it for ever."""
+
     taken: set[int]
+    retired: deque[Board]  # whose lines are still taken
     following: int
     full: bool
 
     def __init__(self) -> None:
-        self.taken = set()
+        self.taken, self.retired = set(), deque()
+
+    def reclaim(self, most: int) -> None:
+        board: Board
+        for _ in range(min(most, len(self.retired))):
+            board = self.retired.popleft()
+            if board.is_known_to_all():
+                self.taken.remove(board.index)
+            else:
+                self.retired.append(board)
+
+    def has_room(self) -> bool:
+        self.reclaim(c_board.BOARD_LINES if len(self.taken) == c_board.BOARD_LINES else 2)
+        return len(self.taken) < c_board.BOARD_LINES
 
     def take(self) -> int:
-        """A freed line is used again as late as possible, since a rank that is behind may still look for it."""
         while self.following in self.taken:
             self.following = (self.following + 1) % c_board.BOARD_LINES
         index: int = self.following
@@ -44,7 +63,7 @@ class Board(Ballot):
     def __init__(self, team: Team, name: int) -> None:
         self.team, self.name, self.lines = team, name, [0] * team.size
         self.rings = [peers.get(rank).ring for rank in team.world_ranks]
-        _own_lines.full |= len(_own_lines.taken) == c_board.BOARD_LINES or team.number >= MOST_TEAMS
+        _own_lines.full |= not _own_lines.has_room() or team.number >= MOST_TEAMS
         if _own_lines.full:
             c_board.mark_full(self.rings[team.rank])
         else:
@@ -57,12 +76,18 @@ class Board(Ballot):
         if self.own and not self.has_stopped:
             c_board.cast_vote(self.own, self.number, stance)
 
-    def _vote_of(self, rank: int) -> int:
+    def _line_of(self, rank: int) -> int:
         line: int = self.lines[rank]
         if not line:
             self.lines[rank] = line = c_board.find_line(self.rings[rank], self.name)
             if line > 0:
                 self.team.numbers[rank] = c_board.team_on(line)
+            if line > 0 and self.own:
+                c_board.count_finder(line)
+        return line
+
+    def _vote_of(self, rank: int) -> int:
+        line: int = self._line_of(rank)
         if line > 0:
             return c_board.read_vote(line, self.name, self.number, self.stance)
         return c_board.DECLINED if line else c_board.UNDECIDED
@@ -91,7 +116,7 @@ class Board(Ballot):
         rank: int
         common: int = c_board.RETURNED | c_board.ATTENDS
         for rank in range(self.team.size):
-            self._vote_of(rank)
+            self._line_of(rank)
             marks: int = c_board.marks_on(self.lines[rank], self.name, self.number) if self.lines[rank] > 0 else -2
             if marks < 0:
                 return marks
@@ -116,8 +141,7 @@ class Board(Ballot):
         """Whether a rank has entered this rank's next barrier without casting the vote that is open."""
         rank: int
         for rank in range(self.team.size if self.own else 0):
-            self._vote_of(rank)
-            line: int = self.lines[rank]
+            line: int = self._line_of(rank)
             is_in_it: bool = line > 0 and c_board.barriers_on(line) == c_board.barriers_on(self.own) + 1
             if is_in_it and self._vote_of(rank) == c_board.UNDECIDED:
                 return True
@@ -151,6 +175,12 @@ class Board(Ballot):
         # Only the highest bit tells a negative number from a trouble.
         return (self.ranks_with(1 << 30) if self.run else []) or absent
 
+    def is_known_to_all(self) -> bool:
+        """Whether the ranks that have lines have all found this rank's, and it has found theirs."""
+        lines: list[int] = [self._line_of(rank) for rank in range(self.team.size)]
+        return 0 not in lines and c_board.finders_of(self.own) == len([line for line in lines if line > 0])
+
     def retire(self) -> None:
         if self.own:
-            _own_lines.taken.remove(self.index)
+            _own_lines.retired.appendleft(self)
+            _own_lines.reclaim(1)

@@ -21,6 +21,8 @@ cdef extern from "gpumpi/_collectives/board.h":
     void mark_full(i64 ring)
     i64 find_line(i64 ring, i64 name)
     i64 claim_line(i64 ring, i64 index, i64 name, int team)
+    void count_finder(i64 line)
+    int finders_of(i64 line)
     void cast_vote(i64 line, i64 number, i64 stance)
     void cast_last_vote(i64 line)
     void toggle_marks(i64 line, i64 marks)

@@ -227,7 +227,7 @@ class Plan:
         digest: int = _mixed(
             _mixed(self.method.kind, self.block), (self.root * 32 + self.element) * 16 + self.operation
         )
-        if self.sizes is not None or self.method.role == c_roles.ALLTOALL:
+        if self.method.role == c_roles.ALLTOALL:
             digest = _mixed(digest, self.in_place)
         if self.sizes is not None:
             for size in self.sizes:

@@ -104,12 +104,11 @@ class Shares:
         return [shares[first : first + self.width] for first in range(0, len(shares), self.width)]
 
     def _scattered_rounds(self, sizes: list[int]) -> list[list[Share]]:
-        """Each rank owns its block. In place, a result overwrites earlier input, so the input is taken in its order."""
+        """Each rank owns its block. In place, a result overwrites only input of its own round or an earlier one."""
         rounds: list[list[Share]] = []
         start: int = 0
         for owner, size in enumerate(sizes):
-            first: int = max(len(rounds) - 1, 0) if self.plan.in_place else 0
-            for index, at in enumerate(range(0, size, self.pitch), first):
+            for index, at in enumerate(range(0, size, self.pitch)):
                 if index == len(rounds):
                     rounds.append([])
                 rounds[index].append(Share(owner, start + at, min(self.pitch, size - at), at))
@@ -218,7 +217,8 @@ class Shares:
             return
         rows: int = len(share.members[level])
         kernel: ReduceStep = ReduceStep()
-        kernel.gpu, kernel.task.element, kernel.task.operation = self.plan.gpu, self.plan.element, self.plan.operation  # type: ignore[assignment]
+        kernel.gpu = self.scratch.whole.gpu
+        kernel.task.element, kernel.task.operation = self.plan.element, self.plan.operation
         kernel.use_rows(self.scratch.whole.address + share.rows, self.pitch, rows, share.length, self._is_scan())
         share.needs = [self.schedule.add(kernel, share.needs)]
         share.rows += (rows - 1) * self.pitch

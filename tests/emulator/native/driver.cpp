@@ -122,6 +122,7 @@ static const auto &entries = *new std::vector<Entry>{
     ENTRY(cuGraphCreate), ENTRY(cuGraphAddKernelNode), ENTRY(cuGraphInstantiateWithFlags), ENTRY(cuGraphLaunch),
     ENTRY(cuGraphExecKernelNodeSetParams), ENTRY(cuGraphDestroy), ENTRY_AS(cuGraphExecDestroy, cuGraphDestroy, 0, INIT),
     ENTRY(cuUserObjectCreate), ENTRY(cuGraphRetainUserObject),
+    ENTRY(cuGraphAddEventRecordNode), ENTRY(cuGraphAddDependencies), ENTRY(cuGraphRemoveDependencies),
 
     ENTRY(emulatorCopy), ENTRY(emulatorGate), EARLY(emulatorLimitMemory),
     EARLY(emulatorFail), EARLY(emulatorCalls), EARLY(emulatorInjected),

@@ -42,8 +42,11 @@ static void cuStreamBeginCapture(void *handle, int) {
 static void cuStreamEndCapture(void *handle, Graph **graph) {
     require(stream_of(handle) == capturing, INVALID_VALUE);
     std::set<size_t> joined(frontiers[capturing].begin(), frontiers[capturing].end());
-    for (auto &[operation, dependencies] : recording->nodes) joined.insert(dependencies.begin(), dependencies.end());
-    bool whole = joined.size() == recording->nodes.size();
+    size_t added = 0;
+    for (auto &[operation, dependencies] : recording->nodes)
+        if (operation.records) added++;
+        else joined.insert(dependencies.begin(), dependencies.end());
+    bool whole = joined.size() + added == recording->nodes.size();
     capturing = nullptr, frontiers.clear(), recording.reset(), *graph = graph_in_capture;
     if (capture_spoilt || !whole) cuGraphDestroy(*graph), *graph = nullptr;
     require(!capture_spoilt, CAPTURE_INVALIDATED);
@@ -68,12 +71,37 @@ static void cuGraphRetainUserObject(Graph *graph, std::shared_ptr<void> *object,
     delete object;
 }
 
+static void cuGraphAddEventRecordNode(size_t *node, Graph *graph, const size_t *nodes, size_t count, Event *event) {
+    require(graphs.count(graph) && graph->recording && count == 1, INVALID_VALUE);
+    *node = graph->recording->nodes.size();
+    graph->recording->nodes.push_back({{nullptr, nullptr, {}, nullptr, checked(event)}, {nodes[0]}});
+}
+
+static void cuGraphAddDependencies(Graph *graph, const size_t *from, const size_t *to, size_t count) {
+    require(graphs.count(graph) && count == 1, INVALID_VALUE);
+    Nodes &nodes = graph->recording->nodes.at(*to).second;
+    require(!std::count(nodes.begin(), nodes.end(), *from), INVALID_VALUE);
+    nodes.push_back(*from);
+}
+
+static void cuGraphRemoveDependencies(Graph *graph, const size_t *from, const size_t *to, size_t count) {
+    require(graphs.count(graph) && count == 1, INVALID_VALUE);
+    Nodes &nodes = graph->recording->nodes.at(*to).second;
+    require(std::count(nodes.begin(), nodes.end(), *from), INVALID_VALUE);
+    nodes.erase(std::find(nodes.begin(), nodes.end(), *from));
+}
+
 // Each branch gets a stream of its own, so that nodes which do not depend on each other run in any order.
 static void replay(const std::shared_ptr<Recording> &graph, Stream *stream) {
     enqueue(stream, {});
     std::vector<Mark> start{stream->end()}, ends;
     for (auto [operation, dependencies] : graph->nodes) {
+        if (operation.records) {
+            ends.push_back({});
+            continue;
+        }
         operation.after = start;
+        if (operation.awaits) operation.after.insert(operation.after.begin(), checked(operation.awaits)->mark);
         for (size_t node : dependencies) operation.after.push_back(ends[node]);
         Mark &last = operation.after.back();
         bool continues = !dependencies.empty() && last.count == last.stream->end().count;
@@ -81,6 +109,8 @@ static void replay(const std::shared_ptr<Recording> &graph, Stream *stream) {
         enqueue(branch.get(), operation);
         ends.push_back(branch->end());
     }
+    for (auto &[operation, dependencies] : graph->nodes)
+        if (operation.records) checked(operation.records)->mark = ends[dependencies.at(0)];
     enqueue(stream, {[graph] {}, nullptr, ends});
 }
 

@@ -26,6 +26,7 @@ static unsigned atomicInc(unsigned *word, unsigned limit) {
 
 static unsigned atomicAdd(unsigned *word, unsigned value) { return (*word += value) - value; }
 
+static unsigned atomicExch(unsigned *word, unsigned value) { return std::exchange(*word, value); }
 static unsigned atomicOr(unsigned *word, unsigned value) { return std::exchange(*word, *word | value); }
 static unsigned atomicMin(unsigned *word, unsigned value) { return std::exchange(*word, std::min(*word, value)); }
 static unsigned atomicCAS(unsigned *word, unsigned old, unsigned value) { return std::exchange(*word, *word == old ? value : *word); }
@@ -150,7 +151,7 @@ template <typename Entries> static void run_grid(void (*kernel)(Entries), Entrie
 // Loading code waits for the device, as it does in CUDA.
 static void cuModuleLoadData(Module **module, const void *image) {
     require(image, INVALID_VALUE);
-    drain(current());
+    drain_exclusively(current());
     modules.insert(*module = new Module);
     for (const char *name : {"move_few", "move_many", "stand_by", "reduce_rows", "advance_links", "reduce_links"})
         (*module)->kernels.push_back({current(), name});

@@ -105,7 +105,7 @@ static void release(Address base) {
 // As on a real GPU, giving memory back waits for all queued work.
 static void drain_and_release(Allocation &allocation) {
     Address base = allocation.base;
-    drain(allocation.context);
+    drain_exclusively(allocation.context);
     release(base);
 }
 
@@ -227,9 +227,15 @@ static void cuIpcOpenMemHandle(Address *base, IpcHandle handle, unsigned flags) 
         }
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/fd/%d", handle.pid, handle.file);
-    bool lossy = option("EMULATOR_LOSSY_PEERS", 0) && handle.gpu != gpu_identity(current()->device);
+    int lossy = handle.gpu != gpu_identity(current()->device) ? option("EMULATOR_LOSSY_PEERS", 0) : 0;
     int file = lossy ? memfd_create("zeros", MFD_CLOEXEC) : open(path, O_RDWR | O_CLOEXEC);
     require(file >= 0 && !(lossy && ftruncate(file, handle.file_offset + whole_pages(handle.size))), INVALID_VALUE);
+    if (lossy == 2) {
+        std::vector<char> contents(handle.size);
+        int original = open(path, O_RDONLY | O_CLOEXEC);
+        require(pread(original, contents.data(), handle.size, handle.file_offset) >= 0, INVALID_VALUE);
+        require(pwrite(file, contents.data(), handle.size, handle.file_offset) >= 0 && !close(original), INVALID_VALUE);
+    }
     open_arena();
     Allocation &mapping = map_file(file, handle.file_offset, handle.size, IMPORTED);
     close(file);

@@ -13,6 +13,7 @@ struct Operation {
     std::function<void()> run;
     std::function<bool()> ready;
     std::vector<Mark> after;
+    struct Event *awaits = nullptr, *records = nullptr;  // Of a graph's event node.
 };
 
 static uint64_t streams_made;
@@ -152,6 +153,9 @@ static std::vector<Mark> predecessors(Stream *stream) {
     return marks;
 }
 
+// Threads in a call that waits for the device while no other thread can give it work.
+static int exclusive_waits;
+
 static void enqueue(Stream *stream, Operation operation) {
     spoil_capture_if(joins_capture(stream), CAPTURE_IMPLICIT);
     if (frontiers.count(stream)) {
@@ -160,6 +164,7 @@ static void enqueue(Stream *stream, Operation operation) {
         frontiers[stream] = {recording->nodes.size() - 1};
         return;
     }
+    while (exclusive_waits) pause_unlocked(100);
     [[maybe_unused]] static bool started = (std::thread(work).detach(), true);
     for (Mark &mark : predecessors(stream))
         if (mark.stream.get() != stream) operation.after.push_back(mark);
@@ -186,6 +191,8 @@ static void drain(Context *context) {
         if (stream->context == context) marks.push_back(stream->end());
     wait_for(marks);
 }
+
+static void drain_exclusively(Context *context) { exclusive_waits++, drain(context), exclusive_waits--; }
 
 static void cuCtxSynchronize() { drain(current()); }
 static void cuCtxSynchronize_v2(Context *context) { drain(context ? checked(context) : current()); }
@@ -217,8 +224,10 @@ static void cuThreadExchangeStreamCaptureMode(int *mode) { std::swap(*mode, capt
 static void cuStreamQuery(void *handle) { poll(predecessors(awaitable(handle))); }
 static void cuStreamSynchronize(void *handle) { wait_for(predecessors(awaitable(handle))); }
 
-static void cuStreamWaitEvent(void *handle, Event *event, unsigned) {
+static void cuStreamWaitEvent(void *handle, Event *event, unsigned external) {
     Stream *stream = stream_of(handle);
+    require(!external || (frontiers.count(stream) && !checked(event)->capture), INVALID_VALUE);
+    if (external) return enqueue(stream, {nullptr, nullptr, {}, event});
     if (checked(event)->capture) {
         require(capturing && event->capture == recording->id, INVALID_VALUE);
         Nodes &frontier = frontiers[stream];

@@ -46,6 +46,8 @@ def Finalize() -> None:
     # MPI requires that other threads have left it by then, so this cannot wait for our callback on COMM_SELF.
     _runtime.stop()
     _plain.Finalize()
+    if _runtime.failure is not None:
+        raise _runtime.failure
 
 
 def _set_abort_status(status: int) -> None:

@@ -16,7 +16,7 @@ from gpumpi._base.settings import SettingError, settings
 from gpumpi._collectives.sequence import sequences
 from gpumpi._copying.copier import copiers
 from gpumpi._core.background import Background
-from gpumpi._core.job import job
+from gpumpi._core.job import NO_THREADS, job
 from gpumpi._core.operation import free_pending_requests
 from gpumpi._core.progress import progress
 from gpumpi._device import cuda
@@ -25,6 +25,7 @@ from gpumpi._library.awareness import cuda_support, mixes_memory_in_collectives
 from gpumpi._library.calls import mpi
 from gpumpi._library.gil import release_gil_in_mpi4py
 from gpumpi._library.overruns import may_overrun_receives
+from gpumpi._memory.disposal import disposal
 from gpumpi._memory.mappings import mappings
 from gpumpi._memory.pools import pools
 from gpumpi._objects.parcels import parcels
@@ -76,6 +77,7 @@ class Runtime:
         self.private = MPI.Intracomm()
         self.thread: Background | None = None
         self.aborting = False
+        self.failure: Exception | None = None  # of a queue that was left to the end
 
     def start(self) -> None:
         """Collective over `COMM_WORLD`, unless only `eager` is allowed. Does nothing the second time."""
@@ -95,6 +97,7 @@ class Runtime:
         else:
             with warning_of_absent_ranks():
                 self.agree()
+            job.all_use_gpumpi = True
         job.started = True
         if job.threaded:
             release_gil_in_mpi4py()
@@ -123,7 +126,7 @@ class Runtime:
         private.Allreduce(MPI.IN_PLACE, facts, MPI.MIN)
         all_threaded, all_without_driver, all_aware, all_mix_memory, job.key_low, job.key_high = facts.tolist()
         if all_without_driver or not all_threaded:
-            job.no_tokens_reason = "no rank has a CUDA driver" if all_threaded else "a rank lacks MPI_THREAD_MULTIPLE"
+            job.no_tokens_reason = "no rank has a CUDA driver" if all_threaded else NO_THREADS
             private.Free()
             return
         node = MPI.Intracomm(private.Split_type(MPI.COMM_TYPE_SHARED))
@@ -149,7 +152,7 @@ class Runtime:
     def stop(self) -> None:
         if not job.started or os.getpid() != self.process:
             return
-        queues.close_all(self.aborting)
+        self.failure = queues.close_all(self.aborting)
         if self.thread is not None:
             self.thread.stop()
         progress.enter()
@@ -189,8 +192,9 @@ class Runtime:
                 progress.step()
         if job.tokens:
             self.drain_control_messages()
-        for region in (*mappings.take_all(), *neighbours.opened):
-            region.close()
+        mappings.discard_all()
+        disposal.regions += neighbours.opened
+        disposal.finish()
         if job.tokens:
             # Memory must outlive the other ranks' mappings of it.
             self.private.Barrier()

@@ -7,7 +7,7 @@ from gpumpi._base.counters import Tally, counters
 from gpumpi._base.settings import settings
 from gpumpi._memory.mappings import mappings
 from gpumpi._memory.pool import Pool
-from gpumpi._memory.pools import pools
+from gpumpi._memory.pools import SCRATCH_LIMIT, pools
 from gpumpi._objects.parcels import parcels
 
 COPY_COUNTERS = (
@@ -43,7 +43,8 @@ def stats() -> dict[str, Any]:
             "pinned": usage([pools.pinned], pools.pinned.limit),
             "shared": usage([pools.shared], pools.shared.limit),
             "outbox": usage(pools.outboxes.values(), settings.outbox_limit),
-            "scratch": usage(pools.scratches.values(), 0),
+            "scratch": usage(pools.scratches.values(), SCRATCH_LIMIT),
+            "tables": usage(pools.tables.values(), 0),
             "user": usage([pools.user], 0),
         },
         "queues": {

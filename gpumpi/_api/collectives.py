@@ -23,6 +23,7 @@ from gpumpi._collectives.roles import Roles, staging_for
 from gpumpi._collectives.selection import Choice, leave_unwatched, must_queue, on_host, report_unreadable, run_bare
 from gpumpi._collectives.sequence import Sequence, Sequences, sequences
 from gpumpi._collectives.staging import Staging
+from gpumpi._core.job import job
 from gpumpi._device.cuda import DeviceError
 from gpumpi._p2p.matching import communicators
 from gpumpi._runtime import runtime
@@ -53,6 +54,9 @@ class Collective(Method):
             return None
         return positional[index] if index < len(positional) else keywords.get(self.parameters[index])
 
+    def _trusts_library(self) -> bool:
+        return library.has_persistent_forms and not library.has_faulty_forms
+
     def call(self, comm: Any, positional: tuple[Any, ...], keywords: dict[str, Any], stream: object) -> Any:
         send: object = self._buffer(0, positional, keywords)
         receive: object = self._buffer(1, positional, keywords)
@@ -63,7 +67,7 @@ class Collective(Method):
             if _specs.is_plain_host(send) and _specs.is_plain_host(receive):
                 if self.blocking:
                     return on_host(self, comm, send, receive, positional, keywords)
-                if not must_queue(self, comm) and (not self.persistent or library.has_persistent_forms):
+                if not must_queue(self, comm) and (not self.persistent or self._trusts_library()):
                     if _sequences.active and communicators.get(comm).has_twin:
                         leave_unwatched(comm)
                     return adopt(on_host(self, comm, send, receive, positional, keywords))
@@ -71,11 +75,12 @@ class Collective(Method):
 
     def call_plain(self, comm: Any, positional: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Through plain mpi4py, which gets the arrays as they are."""
-        if not _sequences.active:
+        asks_others: bool = self.persistent and library.has_faulty_forms and job.all_use_gpumpi
+        if not _sequences.active and not asks_others:
             return self.plain(comm, *positional, **keywords)
         send: object = self._buffer(0, positional, keywords)
         receive: object = self._buffer(1, positional, keywords)
-        if must_queue(self, comm):
+        if asks_others or must_queue(self, comm):
             return self._call_mirrored(comm, send, receive, self.bind(positional, keywords), None)
         if not self.blocking:
             leave_unwatched(comm)

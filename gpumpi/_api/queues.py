@@ -10,9 +10,10 @@ from mpi4py.MPI import ANY_SOURCE, PROC_NULL, SUM
 
 from gpumpi._api.substitution import Mixin
 from gpumpi._core.job import job
+from gpumpi._memory.disposal import disposal
 from gpumpi._streams import collectives as kinds
 from gpumpi._streams.collectives import Collectives
-from gpumpi._streams.lifetime import Queue, queues
+from gpumpi._streams.lifetime import Queue, queues, run_together
 from gpumpi._streams.messages import Messages, refuse_status
 
 _PROC_NULL: int = PROC_NULL
@@ -29,6 +30,11 @@ def _messages(queue: Any) -> Messages:
 
 def _collectives(queue: Any) -> Collectives:
     return cython.cast(Collectives, queue._collectives)
+
+
+def _give_back() -> None:
+    queues.release_retired()
+    disposal.run()
 
 
 class StreamQueue(Mixin):
@@ -120,14 +126,19 @@ class StreamQueue(Mixin):
         """Waits for the queue's calls and for the current stream, and raises what has gone wrong in them."""
         self._queue.synchronize(stream)
 
+    def abort(self) -> None:
+        """Local, and for any thread. It ends this rank's waiting kernels, and the queue then raises on all ranks."""
+        self._queue.abort()
+        queues.await_aborts([self._queue])
+
     def Free(self) -> None:
-        """Collective. It waits for the GPU, and abandons the calls that no rank has matched."""
+        """Collective. It waits for the queue's calls, and raises if it has to abandon one that no rank has matched."""
         if self._queue not in queues.live:
             raise RuntimeError("the queue has been freed")
-        try:
-            self._queue.close()
-        finally:
-            queues.release_retired()
+        run_together([self._queue.close()])
+        _give_back()
+        if self._queue.failure is not None:
+            raise self._queue.failure
 
     def free(self) -> None:
         if self._queue in queues.live:
@@ -152,5 +163,5 @@ def on_stream(comm: MPI.Intracomm, *, stream: Any = None) -> StreamQueue:
     if not isinstance(comm, MPI.Comm) or comm.Is_inter():
         raise TypeError(f"on_stream takes an intracommunicator, not {type(comm).__name__}")
     job.start()
-    queues.release_retired()
+    _give_back()
     return StreamQueue(Queue(comm, stream))

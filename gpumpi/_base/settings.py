@@ -82,6 +82,7 @@ class Settings:
     chunk_size: int | None = None
     pinned_limit: int = 128 * MIB
     outbox_limit: int = 64 * MIB
+    mapped_limit: int | None = None
     direct: bool = True
     register: bool = True
     cuda_aware: bool | None = None
@@ -98,6 +99,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "GPUMPI_CHUNK_SIZE": parse_chunk_size,
     "GPUMPI_PINNED_LIMIT": parse_size,
     "GPUMPI_OUTBOX_LIMIT": parse_size,
+    "GPUMPI_MAPPED_LIMIT": parse_size,
     "GPUMPI_DIRECT": parse_switch,
     "GPUMPI_REGISTER": parse_switch,
     "GPUMPI_CUDA_AWARE": parse_awareness,

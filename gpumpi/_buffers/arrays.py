@@ -12,7 +12,7 @@ from mpi4py import MPI
 from gpumpi._buffers import interchange
 from gpumpi._buffers.buffer import Buffer
 from gpumpi._buffers.memos import Memo, Memos
-from gpumpi._buffers.order import warn_of_order
+from gpumpi._buffers.order import ambiguous_order, warn_of_order
 from gpumpi._device import cuda
 from gpumpi._device.gpu import Gpus, gpus
 
@@ -23,6 +23,7 @@ _ndarray: object = np.ndarray
 class Library:
     has_kernels: bool  # its arrays may be in use by a stream, even those in host memory
     per_array_stream: bool  # or else all its arrays on a GPU share the current one
+    counts_writes: bool
 
     def read(self, buffer: Buffer, array: Any, typed: bool) -> None:
         """Sets the layout. `typed` says that the caller gave a datatype, so the array's own does not matter."""
@@ -30,6 +31,16 @@ class Library:
 
     def locate(self, buffer: Buffer, array: Any) -> None:
         _gpus.locate(buffer.address, buffer)
+        if buffer.gpu is None and not buffer.pinned:
+            self._locate_in_capture(buffer, array)
+
+    def _locate_in_capture(self, buffer: Buffer, array: Any) -> None:
+        """The driver knows nothing of memory that a graph allocates until that is launched, and nor of the host's."""
+        ordinal: int = self.ordinal_of(array)
+        if ordinal >= 0 and ordinal in cuda.active_ordinals():
+            buffer.gpu = _gpus.get(ordinal)
+            if not buffer.gpu.is_capturing(self.stream(buffer, array, False)):
+                buffer.gpu = None
 
     def read_member(self, buffer: Buffer, array: Any) -> bool:
         """Reads and locates the next of many arrays. `buffer` may still hold the place of the one before.
@@ -66,8 +77,17 @@ class Library:
 
     def check_order(self, buffer: Buffer, array: Any) -> None:
         """For a buffer whose axes are in Fortran order. A Fortran array of its own is silent, as in mpi4py."""
-        if not buffer.contiguous or self._is_transposed(array):
-            warn_of_order(buffer.contiguous)
+        if not buffer.contiguous:
+            raise ambiguous_order()
+        if self._is_transposed(array):
+            warn_of_order()
+
+    def note_write(self, buffer: Buffer, array: Any) -> None:
+        """The array is about to be received into. Only for a library that `counts_writes`."""
+
+    def ordinal_of(self, array: Any) -> int:
+        """The GPU on which the array says that it lies, or a negative number."""
+        return -1
 
 
 def await_current_gpu(stream: int) -> None:
@@ -157,7 +177,8 @@ class CuPy(Library):
 
     def is_settled(self, buffer: Buffer, array: Any) -> bool:
         """Whether the buffer holds for as long as the array lives. Another's memory may be freed and allocated anew."""
-        return self._has_settled_order(buffer, array) and not isinstance(array.data.mem, self.unowned)
+        is_owned: bool = buffer.allocation_id != 0 and not isinstance(array.data.mem, self.unowned)
+        return is_owned and self._has_settled_order(buffer, array)
 
     def read_member(self, buffer: Buffer, array: Any) -> bool:
         ordinal: int
@@ -181,6 +202,9 @@ class CuPy(Library):
     def base_of(self, array: Any) -> Any:
         return array.base
 
+    def ordinal_of(self, array: Any) -> int:
+        return array.data.device_id
+
     def read_element(self, buffer: Buffer, array: Any) -> None:
         buffer.itemsize = array.itemsize
         buffer.typecode = "bf2" if array.dtype.type.__name__ == "bfloat16" else array.dtype.str[1:]
@@ -194,14 +218,27 @@ class CuPy(Library):
         return self.current_stream(-1 if buffer.gpu is None else buffer.gpu.ordinal)
 
 
+def _has_channels_last(strides: tuple[int, ...]) -> bool:
+    """With axes of length 1 such a tensor passes for a Fortran array, and only their strides tell it from one."""
+    outwards: list[int] = [*strides[1:2], *strides[:1:-1], *strides[:1]]
+    return len(strides) in (4, 5) and outwards == sorted(outwards)
+
+
 class Torch(Library):
     """Reads the tensor itself, since neither interchange protocol exports one that requires gradients."""
 
     torch: Any
     current_stream: Any
+    increment_version: Any
 
-    def __init__(self) -> None:
-        self.torch, self.has_kernels = sys.modules["torch"], True
+    def __init__(self, tensor: Any) -> None:
+        self.torch, self.has_kernels, self.counts_writes = sys.modules["torch"], True, True
+        self.increment_version = self.torch.autograd.graph.increment_version
+        if type(tensor).__torch_dispatch__ is not self.torch.Tensor.__torch_dispatch__:
+            raise BufferError(
+                f"{type(tensor).__name__} has its own __torch_dispatch__, so its memory need not hold its values: "
+                "pass the plain tensor that it wraps, as DTensor.to_local() gives it"
+            )
         self.current_stream = getattr(self.torch._C, "_cuda_getCurrentRawStream", None)  # absent from CPU builds
 
     def read(self, buffer: Buffer, array: Any, typed: bool) -> None:
@@ -213,6 +250,9 @@ class Torch(Library):
             itemsize = array.element_size()
             strides = tuple([stride * itemsize for stride in array.stride()])
             buffer.set_view(array.data_ptr(), tuple(array.shape), strides, itemsize)
+            if buffer.axes_in_fortran_order and _has_channels_last(strides):
+                buffer.order = "C"
+                buffer.set_view(array.data_ptr(), tuple(array.shape), strides, itemsize)
         if buffer.nbytes and not buffer.address:
             raise BufferError(f"a tensor on the device {array.device} has no memory to send or receive")
         # Assigning to `data` gives the tensor another storage, and would free this one.
@@ -224,6 +264,14 @@ class Torch(Library):
         if export[0].data_ptr() != export[1]:
             raise BufferError("the tensor's storage was resized after its persistent request was made: make a new one")
         return buffer
+
+    def note_write(self, buffer: Buffer, array: Any) -> None:
+        """As an in-place operation does, so that autograd raises if it has saved the old values."""
+        if not array.is_inference():
+            self.increment_version(array)
+
+    def ordinal_of(self, array: Any) -> int:
+        return array.get_device()
 
     def _is_transposed(self, array: Any) -> bool:
         base = array._base
@@ -273,6 +321,9 @@ class Interchange(Library):
         if self.immutable or export.readonly:
             buffer.refusal = "JAX arrays are immutable" if self.immutable else "it is read-only"
 
+    def ordinal_of(self, array: Any) -> int:
+        return (cuda.current_ordinal() or 0) if hasattr(array, "__cuda_array_interface__") else -1
+
     def stream(self, buffer: Buffer, array: Any, again: bool) -> int:
         return self._export(array).stream if again else buffer.stream
 
@@ -303,7 +354,7 @@ class Libraries:
         if self._is_a(array, "cupy", "ndarray"):
             return CuPy()
         if self._is_a(array, "torch", "Tensor"):
-            return Torch()
+            return Torch(array)
         if self._is_a(array, "jax", "Array"):
             return Interchange(True)
         if not c_views.has_view(array):

@@ -14,7 +14,7 @@ from cython.cimports.gpumpi._device.c_pieces import Piece
 from gpumpi._buffers.runs import RunTable
 from gpumpi._buffers.typemap import MAX_RUNS, TypeMap, fold
 from gpumpi._device.gpu import PieceList, Place
-from gpumpi._memory.regions import Region
+from gpumpi._memory.exports import Allocation
 
 
 @cython.no_gc
@@ -32,10 +32,11 @@ class Buffer(Place):
     stream: int
     failure: BaseException | None  # CUDA would not say what it is; it then has no bytes
     refusal: str | None  # why it cannot be received into
+    written: bool  # it is received into, and its library counts that
     export: object  # what else must live while the memory is in use; released first, as its producer may expect
     array: object
     library: object  # what read the array
-    allocation: Region | None  # once the sender has found it among its exports
+    allocation: Allocation | None  # once the sender has found it among its exports
     view: View
     itemsize: int  # with `typecode`, known only once the library has been asked for the element
     typecode: str | None

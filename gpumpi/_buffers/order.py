@@ -28,14 +28,17 @@ class Ordered:
         self.array, self.order = array, order
 
 
-def warn_of_order(contiguous: bool) -> None:
-    if contiguous:
-        text = "this transposed view is contiguous, so its elements travel in memory (Fortran) order, as in mpi4py"
-    else:
-        text = "this view's axes run in Fortran order, but it has gaps, so its elements travel in C order"
+CURE = 'pass gpumpi.Ordered(array, "C") or gpumpi.Ordered(array, "F") to name the order, which costs no copy'
+
+
+def ambiguous_order() -> ValueError:
+    return ValueError(f"this view has gaps and its axes run in Fortran order, so either order may be meant: {CURE}")
+
+
+def warn_of_order() -> None:
+    text = "this transposed view is contiguous, so its elements travel in memory (Fortran) order, as in mpi4py"
     # The warning names the user's line. Compiled code has no frames, but a collective's method has.
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(PACKAGE):
         frame, level = frame.f_back, level + 1
-    cure = 'pass gpumpi.Ordered(array, "C") or gpumpi.Ordered(array, "F") to name the order, which costs no copy'
-    warnings.warn(f"{text}: {cure}", LayoutWarning, stacklevel=level)
+    warnings.warn(f"{text}: {CURE}", LayoutWarning, stacklevel=level)

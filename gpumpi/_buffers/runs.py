@@ -31,7 +31,7 @@ class RunTable:
             return self.host_address
         slot: Slot | None = self.copies.get(gpu)
         if slot is None:
-            slot = pools.scratch(self.table.nbytes, gpu)
+            slot = pools.for_kernel(self.table.nbytes, gpu)
             try:
                 gpu.copy_and_wait(slot.address, self.host_address, self.table.nbytes)
             except BaseException:

@@ -20,6 +20,7 @@ class Members:
     whole: Buffer
     kept: list[object]  # exports, and the members that hold a view or a run table
     stream_sources: list[Buffer]  # a member for each stream that may be using one
+    counting: list[tuple[Library, object]]  # the arrays whose libraries count writes
     settled: bool  # none of the arrays can come to lie elsewhere
 
     def __init__(self, arrays: tuple[Any, ...]) -> None:
@@ -28,7 +29,7 @@ class Members:
         library: Library | None = None
         parts: PieceList = PieceList.__new__(PieceList)
         kind: object = None
-        self.whole, self.kept, self.stream_sources, self.settled = whole, [], [], True
+        self.whole, self.kept, self.stream_sources, self.counting, self.settled = whole, [], [], [], True
         parts.reserve(len(arrays))
         for array in arrays:
             member.order, member.axes_in_fortran_order = None, False
@@ -58,6 +59,8 @@ class Members:
         elif member.gpu is not whole.gpu:
             raise ValueError("the arrays of Segments must lie all on one GPU or all on the host")
         whole.managed |= member.managed
+        if library.counts_writes:
+            self.counting.append((library, array))
         if member.axes_in_fortran_order:
             library.check_order(member, array)
         if not member.contiguous:
@@ -111,7 +114,7 @@ class SegmentsLibrary(Library):
     """A buffer's `export` is the `Members` that it was read from."""
 
     def __init__(self) -> None:
-        self.has_kernels = self.per_array_stream = True
+        self.has_kernels = self.per_array_stream = self.counts_writes = True
 
     def read(self, buffer: Buffer, array: Any, typed: bool) -> None:
         segments: Segments = array
@@ -133,6 +136,12 @@ class SegmentsLibrary(Library):
             streams.add(library.stream(source, source.array, True))
         assert buffer.gpu is not None
         return streams.pop() if len(streams) == 1 else buffer.gpu.join(streams)
+
+    def note_write(self, buffer: Buffer, array: Any) -> None:
+        members: Members = buffer.export  # type: ignore[assignment]
+        library: Library
+        for library, member in members.counting:
+            library.note_write(buffer, member)
 
     def await_kernels(self, buffer: Buffer, array: Any, again: bool) -> None:
         members: Members = buffer.export  # type: ignore[assignment]
@@ -156,6 +165,7 @@ class SegmentsLibrary(Library):
         self.locate(renewed, buffer.array)
         renewed.narrow(buffer.skip, buffer.nbytes)
         renewed.array, renewed.library, renewed.stream = buffer.array, self, buffer.stream
+        renewed.written = buffer.written
         return renewed
 
 

@@ -98,6 +98,9 @@ class Specs:
             buffer.stream = library.stream(buffer, array, False)
         if buffer.gpu is None and (stream is not None or library.has_kernels):
             self._await_on_host(buffer, stream is not None, False)
+        if writable and library.counts_writes:
+            buffer.written = True
+            library.note_write(buffer, array)
         return buffer
 
     def _await_on_host(self, buffer: Buffer, named: bool, again: bool) -> None:
@@ -113,6 +116,8 @@ class Specs:
         library: Library | None = buffer.library  # type: ignore[assignment]
         if library is not None:
             buffer = library.renew(buffer)
+            if buffer.written:
+                library.note_write(buffer, buffer.array)
             if buffer.gpu is not None and not named:
                 buffer.stream = library.stream(buffer, buffer.array, True)
         if buffer.gpu is None:
@@ -225,7 +230,8 @@ class Specs:
             buffer: Buffer = self.describe_array(array, True, False, None)
         except Exception:  # it may be an argument that this rank's part in a collective ignores
             return False
-        return buffer.gpu is None and buffer.contiguous and self.is_readable(buffer)
+        library: Library = buffer.library  # type: ignore[assignment]
+        return buffer.gpu is None and buffer.contiguous and not library.counts_writes and self.is_readable(buffer)
 
     def is_readable(self, whole: Buffer) -> bool:
         """By mpi4py, which refuses `Ordered` and some contiguous exports: one element with a negative stride, say."""

@@ -70,7 +70,7 @@ enum { TILE = 512 };
         for (long long at = 0, left; (left = (task->length - at) / (long long)sizeof(Stored)) > 0; at += sizeof stored) { \
             const int count = left < TILE ? left : TILE;                                                     \
             for (int row = 0; row < task->rows; row++) {                                                     \
-                const Stored *items = (const Stored *)(task->inputs[row] + at);                              \
+                const Stored *items = (const Stored *)(ROW_ADDRESS(task, inputs, row) + at);                 \
                 if (!row) for (int i = 0; i < count; i++) totals[i] = load(items[i]);                        \
                 else switch (task->operation) { OPERATIONS(load) }                                           \
                 if (!task->prefixes && row + 1 < task->rows) continue;                                       \
@@ -82,7 +82,7 @@ enum { TILE = 512 };
 
 static inline void hand_out(const Reduction *task, int row, long long at, const void *result, size_t length) {
     for (int each = task->prefixes ? row : 0; each < (task->prefixes ? row + 1 : task->results); each++)
-        if (task->outputs[each]) memmove((void *)(task->outputs[each] + at), result, length);
+        if (ROW_ADDRESS(task, outputs, each)) memmove((void *)(ROW_ADDRESS(task, outputs, each) + at), result, length);
 }
 
 #define AS_STORED(name, Type, OPERATIONS) COMBINER(name, Type, Stored, , , OPERATIONS)
@@ -98,7 +98,7 @@ AS_STORED(of_f4_pair, PAIR(float), LOCATED) AS_STORED(of_f8_pair, PAIR(double), 
 
 #pragma GCC pop_options
 
-/* The task has no pitch and no parts, and with `prefixes` an output is not the memory of a later row. */
+/* The task has no parts, and with `prefixes` an output is not the memory of a later row. */
 static inline void combine_on_host(const Reduction *task) {
     static void (*const combiners[])(const Reduction *) = {
         of_i1, of_i2, of_i4, of_i8, of_u1, of_u2, of_u4, of_u8, of_f2, of_bf2, of_f4, of_f8, of_c8, of_c16,

@@ -45,7 +45,7 @@ class Deferred(Execution):
         self.claim = Claim(communicators.get(self.comm))
         self.begin()
         self.sequence.enqueue(self, self.sequence.undecided)
-        self.sequence.advance()
+        self.sequence.advance_at_once()
 
     def decide(self) -> bool:
         if not self._go_on():

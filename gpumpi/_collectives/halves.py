@@ -30,7 +30,7 @@ def half_of(datatype: object) -> str | None:
 def combine(element: int, operation: int, incoming: Any, totals: Any, datatype: MPI.Datatype) -> None:
     task = cython.declare(Reduction)
     task.length, task.rows, task.results, task.prefixes = len(totals), 2, 1, False
-    task.element, task.operation = element, operation
+    task.element, task.operation, task.pitch = element, operation, 0
     task.inputs[0] = incoming.address
     task.inputs[1] = task.outputs[0] = totals.address
     c_combine.combine_on_host(cython.address(task))

@@ -3,6 +3,7 @@
 
 from typing import Any
 
+import numpy as np
 from mpi4py import MPI
 
 from gpumpi._collectives.execution import Execution
@@ -13,20 +14,44 @@ from gpumpi._collectives.proposals import Proposal
 from gpumpi._collectives.sequence import Sequence
 from gpumpi._collectives.staging import Staging
 from gpumpi._core.completion import Persistent
+from gpumpi._core.job import job
 from gpumpi._core.operation import Operation
 from gpumpi._device.cuda import DeviceError
 from gpumpi._library.calls import find_symbol
 
 # mpi4py's own, without gpumpi's hooks.
+_Allreduce: Any = MPI.Comm.Allreduce
 _Dup: Any = MPI.Comm.Dup
 _Free: Any = MPI.Comm.Free
 
 
 class Library:
     has_persistent_forms: bool
+    # Before MPICH 5, and in its descendants, some read their buffers when they are made, or fail at a second start.
+    has_faulty_forms: bool
 
     def __init__(self) -> None:
+        vendor, version = MPI.get_vendor()
         self.has_persistent_forms = find_symbol("MPI_Allreduce_init") != 0
+        is_faulty: bool = vendor in ("Intel MPI", "MVAPICH") or (vendor == "MPICH" and version < (5,))
+        self.has_faulty_forms = self.has_persistent_forms and is_faulty
+
+    def needs_repeats(self, comm: object, is_staged: bool) -> bool:
+        """Collective. Whether a persistent call is made as nonblocking ones. One on host arrays is left alone."""
+        if not self.has_faulty_forms:
+            return not self.has_persistent_forms
+        if not job.all_use_gpumpi:
+            if is_staged:
+                raise NotImplementedError(
+                    "this MPI library's persistent collectives are faulty, and with GPUMPI_PROTOCOLS=eager gpumpi "
+                    "cannot have the other ranks go round them: use the nonblocking form, or MPICH 5"
+                )
+            return False
+        votes = np.array([is_staged, 0], np.int64)
+        for _ in range(2):  # on an intercommunicator, a result is that of the other group
+            _Allreduce(comm, votes[:1], votes[1:], MPI.MAX)
+            votes[0] = votes.max()
+        return votes[0] != 0
 
 
 library = Library()

@@ -194,7 +194,7 @@ def _run(sequence: Sequence, plan: Plan, weight: int, agreed: bool) -> str | Non
         if sequence.running or plan.has_per_thread_stream():
             execution.watch_streams()
         sequence.enqueue(execution, sequence.running)
-        sequence.advance()
+        sequence.advance_at_once()
         _poster.complete(execution)
     finally:
         _progress.leave()
@@ -267,7 +267,7 @@ class Choice:
         self.method, self.comm, self.staging, self.sequence = method, comm, staging, _sequences.get(comm)
         self.weight = weigh(method, self.sequence, send, receive)
         self.reason = _obstacle(method, self.sequence, self.weight)
-        if self.reason is None and _hands_over(method, self.sequence) and staging.suits_library():
+        if self.reason is None and _hands_over(method, self.sequence) and staging.suits_library(comm):
             self.reason = "the library is CUDA-aware"
         if self.reason is None:
             try:
@@ -372,9 +372,11 @@ class Choice:
             return completion.persistent_request(PersistentOnGpu(own, self.proposal, self.plan))
         self._count_reason()
         try:
-            if not library.has_persistent_forms and self.reason != Unsuited.ARGUMENTS:
+            is_staged: bool = self.staging.is_needed() or doom is not None
+            is_refused: bool = self.reason == Unsuited.ARGUMENTS and not library.has_persistent_forms
+            if not is_refused and library.needs_repeats(self.comm, is_staged):
                 staged = Repeated(self.staging, self.method, self.comm, self.sequence)
-            elif self.staging.is_needed() or doom is not None or _spoiled_calls:
+            elif is_staged or _spoiled_calls or self.staging.has_counted_writes():
                 staged = StagedPersistent(self.staging, self.method, self.comm, self.sequence)
             else:
                 return self._leave_to_library()

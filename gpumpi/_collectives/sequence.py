@@ -25,11 +25,13 @@ from gpumpi._core.operation import Group
 from gpumpi._core.progress import COLLECT, Progress, Source, progress
 from gpumpi._core.receipts import CallName, Receipt, spoiled_calls
 from gpumpi._core.team import Team
+from gpumpi._device.gate import Gate, gate
 from gpumpi._library.calls import Mpi, mpi
 from gpumpi._p2p.matching import Communicator, Communicators, communicators
 from gpumpi._p2p.peers import peers
 
 _spoiled_calls: dict[object, Exception] = spoiled_calls
+_gate: Gate = gate
 _job: Job = job
 _mpi: Mpi = mpi
 _progress: Progress = progress
@@ -224,11 +226,22 @@ class Sequence:
             del queue[0]
 
     def advance(self) -> bool:
+        """For a round."""
         before: int = self.moves
         if self.undecided:
             self._advance(self.undecided)
         self._advance(self.running)
         return self.moves != before
+
+    def advance_at_once(self) -> None:
+        """For a new call, which need not wait for the next round. It counts as one, so that none starts within it."""
+        if _progress.in_round:
+            return
+        _progress.in_round = True
+        try:
+            self.advance()
+        finally:
+            _progress.in_round = False
 
     def is_idle(self) -> bool:
         return not (self.undecided or self.running or self.voting is not None)
@@ -324,7 +337,7 @@ class Sequences(Source):
 
     def poll(self) -> bool:
         progressed: bool = False
-        index: int = len(self.busy)
+        index: int = 0 if _gate.locked else len(self.busy)
         while index:
             index -= 1
             sequence: Sequence = cython.cast(Sequence, self.busy[index])

@@ -20,6 +20,9 @@ from gpumpi._core.receipts import spoiled_calls
 from gpumpi._device.cuda import DeviceError
 from gpumpi._device.gpu import gpus
 from gpumpi._library.calls import Mpi, mpi
+from gpumpi._p2p.arrivals import control_inbox
+from gpumpi._p2p.matching import communicators
+from gpumpi._p2p.neighbours import neighbours
 from gpumpi._p2p.posting import Poster, poster
 
 _mpi: Mpi = mpi
@@ -72,6 +75,9 @@ class Staging(Group):
         """Or else the library can be given `arguments` as they are."""
         return len(self.mirrors) > 0 or self.library_op is not None
 
+    def has_counted_writes(self) -> bool:
+        return any(mirror.whole.written for mirror in self.by_name.values())
+
     def longest(self) -> int:
         """The bytes in the largest array."""
         return max([mirror.whole.nbytes or mirror.high - mirror.low for mirror in self.by_name.values()], default=0)
@@ -81,11 +87,21 @@ class Staging(Group):
         for mirror in self.mirrors:
             mirror.all_blocks().refuse_capture()
 
-    def suits_library(self) -> bool:
+    def suits_library(self, comm: object) -> bool:
         """A CUDA-aware library is sure to take plain blocks, where it only has to send them."""
-        return _job.aware_collectives and all(
-            each.is_dense() and not (each.use.reads and each.use.writes) for each in self.mirrors
-        )
+        mirror: Mirror
+        if not _job.aware_collectives:
+            return False
+        with progress:
+            control_inbox.read_all()
+            for mirror in self.mirrors:
+                if not mirror.is_dense() or (mirror.use.reads and mirror.use.writes):
+                    return False
+                if mirror.gpu is not None:
+                    _poster.copier_for(mirror.gpu)
+                if not neighbours.library_can_map(mirror.whole, communicators.get(comm).node_ranks()):
+                    return False
+        return True
 
     def watch_streams(self, group: Group) -> None:
         """With the engine locked."""
@@ -167,7 +183,7 @@ class Staging(Group):
     def run(self, call: Callable[..., Any], owner: object, may_hand_over: bool, check: Any = None) -> None:
         """`check` may raise once the library has returned, and no result is then delivered."""
         try:
-            self.prepare(not (may_hand_over and self.suits_library()))
+            self.prepare(not (may_hand_over and self.suits_library(owner)))
             self.enter(call, owner)
             if check is not None:
                 check()

@@ -3,13 +3,14 @@
 
 import cython
 from cython.cimports.gpumpi._base.c_task import address_of
+from cython.cimports.gpumpi._collectives import c_combine
 from cython.cimports.gpumpi._collectives.c_reduction import Reduction
 from mpi4py import MPI
 
+from gpumpi._base.counters import counters
 from gpumpi._buffers.buffer import Buffer, unreadable
 from gpumpi._buffers.datatypes import type_plans
 from gpumpi._buffers.spec import specs
-from gpumpi._collectives.limits import limits
 from gpumpi._copying.copier import Copier
 from gpumpi._core.job import job
 from gpumpi._core.operation import Operation
@@ -26,6 +27,7 @@ from gpumpi._p2p.matching import Communicator, communicators
 from gpumpi._p2p.posting import Poster, poster
 
 _poster: Poster = poster
+_LEAST_SCRATCH: int = 64 << 10
 _THREADS: int = 256
 _BLOCKS_ON_A_MULTIPROCESSOR: int = 12  # a multiple of the three that fit on one
 
@@ -118,8 +120,19 @@ def local_copy(source: Buffer, target: Buffer) -> Step | None:
     return CopyStep(target if flat is source else source, 0, source.nbytes, region, flat.address, flat is target)
 
 
+def _scratch_size(nbytes: int) -> int:
+    """Few sizes, so that one call's slab can serve another."""
+    size: int = _LEAST_SCRATCH
+    while size < nbytes:
+        size *= 8
+    return size
+
+
 class Scratch:
-    """Memory that a kernel can use. If there is none, the steps that use it fail, and still serve their peers."""
+    """Device memory while the pool lasts, and then the host's: a call that waited for memory might deadlock.
+
+    If there is neither, the steps that use it fail, and still serve their peers.
+    """
 
     gpu: Gpu | None
     slot: Slot | None
@@ -131,12 +144,14 @@ class Scratch:
             return
         self.gpu, self.whole = gpu, Buffer()
         try:
-            # Few sizes, since the pool keeps each that it has served.
-            self.slot = pools.scratch(1 << 20 if size <= 1 << 20 else max(size, limits.scratch), gpu)
+            self.slot = pools.scratch(gpu).acquire(_scratch_size(size), gpu) or pools.bounce(size, gpu)
             schedule.at_end.append(self.release)
             self.whole.set_contiguous(self.slot.address, size)
-            self.whole.stream = gpu.service_stream
-            gpus.locate(self.slot.address, self.whole)
+            if self.slot.region.gpu is None:
+                counters.fall_back("scratch", "the device's is used up, so the CPU has taken the GPU's place")
+            else:
+                self.whole.stream = gpu.service_stream
+                gpus.locate(self.slot.address, self.whole)
         except (DeviceError, MemoryError) as error:
             self.whole = unreadable(error)
             schedule.failure = schedule.failure or error
@@ -155,9 +170,9 @@ class Scratch:
 
 
 class ReduceStep(Step):
-    """Runs the reduction kernel."""
+    """Runs the reduction kernel, or does its work on the CPU."""
 
-    gpu: Gpu
+    gpu: Gpu | None
     task: Reduction
 
     def use_rows(self, first: int, pitch: int, rows: int, length: int, prefixes: bool) -> None:
@@ -168,6 +183,9 @@ class ReduceStep(Step):
 
     def start(self, failure: BaseException | None) -> Operation | None:
         if failure is not None:
+            return None
+        if self.gpu is None:
+            c_combine.combine_on_host(cython.address(self.task))
             return None
         operation: Operation = Operation.__new__(Operation)
         copier: Copier = _poster.copier_for(self.gpu)

@@ -12,12 +12,13 @@ from gpumpi._copying.lane import Lane
 from gpumpi._copying.replays import GRAPHS
 from gpumpi._copying.standby import Standby
 from gpumpi._device.cuda import DeviceError
-from gpumpi._device.gate import Holder, gate
+from gpumpi._device.gate import Gate, Holder, gate
 from gpumpi._device.gpu import Gpu, PieceList
 from gpumpi._memory.pool import Slot
 from gpumpi._memory.pools import Pools, pools
 
 _counters: Counters = counters
+_gate: Gate = gate
 _pools: Pools = pools
 _WORTH_PINNING: int = 256 << 10
 _SCRATCH_SIZE: int = 4 << 20
@@ -54,13 +55,14 @@ class Copier:
     unpolled_sends: int
     unpolled_bytes: int
     unpolled_receives: int
+    put_off: list[tuple[Lane, Task, Buffer, int, int, int]]  # pageable copies that would have blocked in the driver
     borrowed: Lane  # runs on the user's stream
     # Whether the last blocking send and receive found their streams idle, as the next ones then probably will.
     sent_from_idle: bool
     received_into_idle: bool
 
     def __init__(self, gpu: Gpu) -> None:
-        self.gpu, self.fences = gpu, Fences(gpu)
+        self.gpu, self.fences, self.put_off = gpu, Fences(gpu), []
         self.outbound = Lane(gpu, True, [gpu.context.new_stream(), gpu.context.new_stream()], 0)
         self.inbound = Lane(gpu, False, [gpu.context.new_stream(), gpu.context.new_stream()], 2 + GRAPHS)
         self.borrowed = Lane(gpu, True, [], -1)
@@ -107,6 +109,9 @@ class Copier:
 
     def _copy_pageable(self, lane: Lane, task: Task, buffer: Buffer, offset: int, length: int, flat: int) -> None:
         """The GPU cannot reach such memory, so the driver copies it while we wait."""
+        if _gate.locked:
+            self.put_off.append((lane, task, buffer, offset, length, flat))
+            return
         try:
             if buffer.contiguous and not buffer.managed:
                 self._copy_and_wait(buffer.address + offset, flat, length, lane.gather)
@@ -122,7 +127,7 @@ class Copier:
         _counters.engine_copies += 1
 
     def _copy_through_scratch(self, buffer: Buffer, offset: int, length: int, flat: int, gather: bool) -> None:
-        scratch: Slot = _pools.scratch(min(length, _SCRATCH_SIZE, _pools.pinned.slab_size), self.gpu)
+        scratch: Slot = _pools.for_kernel(min(length, _SCRATCH_SIZE, _pools.pinned.slab_size), self.gpu)
         pieces: PieceList = PieceList()
         try:
             for done in range(0, length, scratch.size):
@@ -138,25 +143,24 @@ class Copier:
         finally:
             scratch.release()
 
-    def read_both_ways(self, buffer: Buffer) -> bytes:
-        """Contiguous device memory, fetched into this GPU's: one half by a copy engine, and the other by the kernel."""
-        data = bytearray(buffer.nbytes)
+    def copy_both_ways(self, buffer: Buffer, data: bytearray, gather: bool) -> bytearray:
+        """Between contiguous memory and `data`, by way of this GPU's: half by a copy engine, and half by the kernel."""
         flat: int = cython.cast(cython.longlong, cython.cast(cython.p_char, data))
         by_engine: int = buffer.nbytes // 2 if self.gpu.missing_kernel is None else buffer.nbytes
-        scratch: Slot = _pools.scratch(by_engine, self.gpu)
+        scratch: Slot = _pools.for_kernel(by_engine, self.gpu)
         try:
-            self.gpu.copy_and_wait(scratch.address, buffer.address, by_engine)
-            self.gpu.copy_and_wait(flat, scratch.address, by_engine)
+            self.gpu.copy_and_wait(scratch.address, buffer.address if gather else flat, by_engine)
+            self.gpu.copy_and_wait(flat if gather else buffer.address, scratch.address, by_engine)
         finally:
             scratch.release()
         if by_engine < buffer.nbytes:
-            self._copy_through_scratch(buffer, by_engine, buffer.nbytes - by_engine, flat + by_engine, True)
-        return bytes(data)
+            self._copy_through_scratch(buffer, by_engine, buffer.nbytes - by_engine, flat + by_engine, gather)
+        return data
 
     def busy(self) -> bool:
         lanes = (self.borrowed, self.outbound, self.inbound)
         copying = [lane for lane in lanes if lane.in_flight or lane.open is not None]
-        return bool(self.fences.queues or copying or self.standby.running)
+        return bool(self.fences.queues or copying or self.put_off or self.standby.running)
 
     def start_ready(self) -> bool:
         """Lets the tasks go on whose streams have caught up. Returns whether there were any."""
@@ -168,6 +172,9 @@ class Copier:
 
     def poll(self) -> bool:
         progressed = False
+        while self.put_off and not _gate.locked:
+            lane, task, buffer, offset, length, flat = self.put_off.pop()
+            self._copy_pageable(lane, task, buffer, offset, length, flat)
         if self.standby.running:
             progressed |= self.standby.poll()
         if self.borrowed.in_flight:

@@ -9,11 +9,13 @@ from gpumpi._buffers.buffer import Buffer
 from gpumpi._copying.faults import FaultWatch
 from gpumpi._copying.replays import FLAG_SPACING, Reducer, Replay, Replays
 from gpumpi._device.cuda import DeviceError
+from gpumpi._device.gate import Gate, gate
 from gpumpi._device.gpu import Gpu, PieceList
 from gpumpi._memory.pool import Slot
 from gpumpi._memory.pools import Pools, pools
 
 _counters: Counters = counters
+_gate: Gate = gate
 _pools: Pools = pools
 
 # Where the kernel and the copy engines break even on a Hopper GPU. An engine starts about 3 µs sooner,
@@ -126,7 +128,8 @@ class Lane:
         self.in_flight.append(batch)
 
     def flush(self) -> None:
-        if self.open is not None:
+        """Each round does this, so a batch that would block in the driver can be left to a later one."""
+        if self.open is not None and not _gate.locked:
             alternates: bool = len(self.in_flight) > 0 and self.bytes_over_pcie <= _SHORT_OVER_PCIE
             self.turn = (self.turn + 1) % len(self.streams) if alternates else 0
             self.flush_to(self.streams[self.turn], self.first_counter + self.turn)
@@ -173,7 +176,9 @@ class Lane:
         if self.bytes_over_pcie < nbytes:
             aligned = (self.pieces.pieces.items[0].base + self.pieces.pieces.items[0].start) % 16 == 0
             return count == 1 and nbytes >= _ENGINE_ON_DEVICE and aligned and self.pieces.pieces.items[0].flat % 16 == 0
-        if self.gpu.contested and count <= (_CONTESTED_GATHERS if self.gather else _CONTESTED_SCATTERS):
+        if _gate.cores_held or (
+            self.gpu.contested and count <= (_CONTESTED_GATHERS if self.gather else _CONTESTED_SCATTERS)
+        ):
             return True
         if self.gpu.sharers > 1 and not self.gpu.contested and nbytes <= _SHORT_OVER_PCIE:
             return False  # several ranks' short copies queue up at the engine, while their kernels run side by side
@@ -185,14 +190,18 @@ class Lane:
             return rows > 0
         if self.has_managed or not self.bytes_over_pcie:
             return False
+        if _gate.cores_held:
+            return True
         return self.pieces.pieces.items[0].block >= _WIDE_ROW or (self.gpu.contested and rows <= _CONTESTED_ROWS)
 
     def _issue(self, batch: Batch, counter: int) -> bool:
         """Returns whether the work itself sets the flag."""
         if not self.pieces.pieces.scattered and self._suits_engines():
             long_rows = self.pieces.pieces.bytes >= self.pieces.pieces.count * _TWO_ROWS_QUICKER_FROM
-            avoid_cores = (self.gpu.contested or long_rows) and not self.gather and self.bytes_over_pcie > 0
-            small = self.pieces.pieces.bytes < self.pieces.pieces.count * _ENGINE_OVER_PCIE
+            avoid_cores = (
+                (self.gpu.contested or long_rows or _gate.cores_held) and not self.gather and self.bytes_over_pcie > 0
+            )
+            small = self.pieces.pieces.bytes < self.pieces.pieces.count * _ENGINE_OVER_PCIE or _gate.cores_held
             self.gpu.copy(self.pieces, batch.stream, _TWO_ROWS_BELOW if avoid_cores and small else 0)
             _counters.engine_copies += self.pieces.pieces.count
             return False

@@ -222,8 +222,9 @@ class Completion:
         if _job.outstanding:
             _progress.enter()
             try:
-                _progress.step()
-                if operation is not None:
+                if not _progress.in_round:
+                    _progress.step()
+                if operation is not None and not _progress.in_round:
                     _progress.look_at(operation)
             finally:
                 _progress.leave()

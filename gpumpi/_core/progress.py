@@ -13,6 +13,7 @@ from cython.cimports.gpumpi._core.c_presence import Presence
 from gpumpi._copying.fences import Epoch, epoch
 from gpumpi._core.job import Job, job
 from gpumpi._core.operation import Operation, Unannounced, unannounced
+from gpumpi._device.gate import Gate, gate
 from gpumpi._device.gpu import Gpus, gpus
 from gpumpi._library.calls import Mpi, mpi
 from gpumpi._library.poller import Poller, receives
@@ -21,6 +22,7 @@ from gpumpi._memory.mappings import Mappings, mappings
 _mpi: Mpi = mpi
 _epoch: Epoch = epoch
 _mappings: Mappings = mappings
+_gate: Gate = gate
 _gpus: Gpus = gpus
 _job: Job = job
 _unannounced: Unannounced = unannounced
@@ -64,6 +66,7 @@ class Progress:
     capture_mode: int  # the owner's own, while it is relaxed
     thread: int  # the progress thread
     departures_seen: int  # by it
+    in_round: bool
     rounds: int
     idle_rounds: int
     idle_since: int
@@ -130,18 +133,34 @@ class Progress:
         self.leave()
 
     def poll(self) -> bool:
-        """One round, with the lock held. Returns whether anything happened."""
+        """One round, with the lock held. Returns whether anything happened.
+
+        A source is in the middle of its step when it calls out, so within a round this does nothing.
+        """
         progressed: bool = False
+        if self.in_round:
+            return False
+        if _gate.has_one_connection and not _gate.locked:
+            _gate.look_for_obstacles(False)
         self.rounds += 1
-        for source in self.sources:
-            if not cython.cast(Source, source).resting:
-                progressed |= cython.cast(Source, source).poll()
+        self.in_round = True
+        try:
+            for source in self.sources:
+                if not cython.cast(Source, source).resting:
+                    progressed |= cython.cast(Source, source).poll()
+        finally:
+            self.in_round = False
         if _unannounced.count and not self.rounds % _ROUNDS_BETWEEN_ANNOUNCEMENTS:  # another thread may be waiting
             _unannounced.announce()
         return progressed
 
     def step(self) -> None:
         """One round of a wait. Other threads and Ctrl-C get their chance between rounds."""
+        if self.in_round:
+            raise RuntimeError(
+                "a finaliser or a callback that runs during gpumpi's progress cannot wait for a transfer: "
+                "wait for it before its array or its owner is dropped"
+            )
         if self.poll():
             self.idle_rounds = 0
         else:
@@ -187,6 +206,7 @@ class Progress:
         try:
             # The caller may have come and gone while this thread waited for the GIL.
             while c_presence.is_unattended(cython.address(self.presence), self.departures_seen):
+                _gate.look_for_obstacles(True)
                 moved = self.poll()
                 _unannounced.announce()
                 if not moved:
@@ -194,6 +214,7 @@ class Progress:
                 progressed = True
             self.presence.busy = self.has_work()
         finally:
+            _gate.locked = False
             self.unlock()
         return progressed
 

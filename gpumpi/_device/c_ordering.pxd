@@ -5,10 +5,14 @@ cdef extern from "gpumpi/_device/ordering.h" nogil:
         i64 stream, identity, graph, frontier
     void bind_ordering(int index, i64 address)
     int look_at_capture(i64 context, i64 stream, Capture *capture)
-    int wait_event(i64 context, i64 stream, i64 event)
+    int wait_event(i64 context, i64 stream, i64 event, bint external)
+    ctypedef struct Recorder:
+        i64 exists
+    int record_in_graph(i64 context, i64 stream, i64 event, Recorder *recorder)
     int clear_word(i64 context, i64 stream, i64 word)
     int await_word(i64 context, i64 stream, i64 word)
     int launch_with_memory(i64 context, i64 kernel, unsigned blocks, unsigned threads, unsigned shared_bytes, i64 argument, i64 stream, bint early)
     int upload(i64 context, i64 to, i64 source, i64 length, i64 stream)
     int watch_graph(i64 context, i64 graph, i64 word)
-    int watch_device(i64 context, i64 words)
+    int watch_submission(i64 context, i64 event, i64 stream, i64 words)
+    int sched_yield()

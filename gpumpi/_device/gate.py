@@ -1,10 +1,12 @@
 # cython: language_level=3
-"""The one gate for CUDA calls that can wait for the whole device: allocating, registering, loading and closing.
+"""The one gate for CUDA calls that allocate, register, load, free or close.
 
-Such a call waits for every running kernel, and holds up other threads' CUDA calls meanwhile. If one of
+Loading, freeing and closing wait for every running kernel, and no thread can give the GPU work meanwhile. If one of
 gpumpi's streams is waiting for a peer, the two could wait for each other for ever. Captures need no
 holding back, since each of these calls is made in the relaxed capture mode.
 """
+
+import os
 
 from gpumpi._device.cuda import DeviceError
 
@@ -20,12 +22,20 @@ class Holder:
         """Whether the call may be made now. For an `urgent` one, it ends its own wait if it can."""
         return True
 
+    def look_for_obstacles(self, asks_driver: bool) -> None:
+        """Sets the gate's `locked` and `cores_held`, if its own work may be behind either."""
+
 
 class Gate:
     holders: list[Holder]
+    waiters: int  # threads that have been admitted to a call that waits for the device, and have not returned
+    # What stands in the way of a transfer until a kernel's peer comes. Such a transfer must not keep that peer waiting.
+    locked: bool  # a thread of the program's is in such a call
+    cores_held: bool  # only the copy engines work, since all streams share one hardware queue
+    has_one_connection: bool
 
     def __init__(self) -> None:
-        self.holders = []
+        self.holders, self.has_one_connection = [], os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1"
 
     def admits(self, urgent: bool) -> bool:
         """A call that can be put off, as giving memory back can, asks first and is not `urgent`."""
@@ -35,8 +45,14 @@ class Gate:
             admitted &= holder.gives_way(urgent)
         return admitted
 
+    def look_for_obstacles(self, asks_driver: bool) -> None:
+        holder: Holder
+        self.locked = self.cores_held = False
+        for holder in self.holders:
+            holder.look_for_obstacles(asks_driver)
+
     def pass_through(self, action: str) -> None:
-        if not self.admits(True):
+        if self.locked or not self.admits(True):
             raise HeldBack(f"{action} was held back, since a stream waits for a peer")
 
 

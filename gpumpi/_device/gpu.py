@@ -31,6 +31,7 @@ _seldom: dict[str, int] = {
     for name in (
         *("cuEventCreate", "cuStreamSynchronize", "cuStreamWaitEvent", "cuIpcGetMemHandle", "cuIpcCloseMemHandle"),
         *("cuMemAlloc", "cuMemFree", "cuMemHostAlloc", "cuMemHostRegister", "cuMemHostUnregister"),
+        "cuMemGetInfo",
     )
 }
 _gate: Gate = gate
@@ -129,7 +130,14 @@ class Gpu:
         return address
 
     def free(self, address: int) -> None:
-        self._call_through_gate("cuMemFree", address, 0, 0)
+        self._call("cuMemFree", address, 0, 0)
+
+    def memory(self) -> tuple[int, int]:
+        """The bytes that are free, and all."""
+        free: int = 0
+        total: int = 0
+        self._call("cuMemGetInfo", address_of(free), address_of(total), 0)
+        return free, total
 
     def allocate_flags(self, size: int) -> int:
         address: int = 0
@@ -143,7 +151,7 @@ class Gpu:
         self._call_through_gate("cuMemHostRegister", address, size, PORTABLE | DEVICE_MAP)
 
     def unregister(self, address: int) -> None:
-        self._call_through_gate("cuMemHostUnregister", address, 0, 0)
+        self._call("cuMemHostUnregister", address, 0, 0)
 
     def export(self, address: int) -> bytes:
         handle = bytearray(IPC_HANDLE_SIZE)
@@ -160,15 +168,18 @@ class Gpu:
         return address
 
     def close(self, address: int) -> None:
-        self._call_through_gate("cuIpcCloseMemHandle", address, 0, 0)
+        self._call("cuIpcCloseMemHandle", address, 0, 0)
 
     def adopt_thread(self) -> None:
         """A CUDA-aware MPI expects a context on whichever thread makes its progress."""
         _check(c_driver.adopt_thread(self.handle), "cuCtxSetCurrent")
 
+    def is_capturing(self, stream: int) -> bool:
+        return c_driver.is_capturing(self.handle, stream)
+
     def refuse_capture(self, stream: int) -> None:
         """Comes before any other use of a user's stream, which would spoil the capture."""
-        if c_driver.is_capturing(self.handle, stream):
+        if self.is_capturing(stream):
             raise RuntimeError(
                 "the array's stream is capturing a CUDA graph, and a graph cannot replay a call that the host takes "
                 "part in: make this call outside the capture. Only the calls of gpumpi.on_stream can be captured"

@@ -1,5 +1,6 @@
 /* The driver's calls for work that is queued on the program's own streams, and may be captured. Each returns a CUresult. */
 #include <pthread.h>
+#include <sched.h>
 
 #include "driver.h"
 
@@ -18,8 +19,10 @@ static struct {
     int (*create_object)(i64 *object, void *argument, void (*destroy)(void *), unsigned references, unsigned flags);
     int (*retain_object)(i64 graph, i64 object, unsigned references, unsigned flags);
     int (*stream_identity)(i64 stream, i64 *identity);
-    int (*synchronize_context)(void);
     int (*launch)(const LaunchShape *shape, i64 kernel, void **arguments, void **extra);
+    int (*add_record_node)(i64 *node, i64 graph, const i64 *nodes, i64 count, i64 event);
+    int (*add_edges)(i64 graph, const i64 *from, const i64 *to, i64 count);
+    int (*remove_edges)(i64 graph, const i64 *from, const i64 *to, i64 count);
 } ordering;
 
 static inline void bind_ordering(int index, i64 address) { ((i64 *)&ordering)[index] = address; }
@@ -48,7 +51,31 @@ static inline int look_at_capture(i64 context, i64 stream, Capture *capture) {
     return 0;
 }
 
-static inline int wait_event(i64 context, i64 stream, i64 event) { IN_CONTEXT(context, ordering.wait_event(stream, event, 0)); }
+/* An `external` wait is a node of the graph, which waits for the event as that is at each launch. */
+static inline int wait_event(i64 context, i64 stream, i64 event, int external) { IN_CONTEXT(context, ordering.wait_event(stream, event, external)); }
+
+/* A graph's node that records an event, and the one node that it follows. */
+typedef struct {
+    i64 exists, node, before;
+} Recorder;
+
+/* Puts the node behind the kernel that was captured last. It is a leaf, since a node between two kernels would slow them. */
+static inline int move_recorder(i64 stream, i64 event, Recorder *recorder) {
+    const i64 *nodes = NULL;
+    i64 identity, graph, count = 0;
+    int status = 0, code = ordering.capture_info(stream, &status, &identity, &graph, &nodes, &count);
+    if (code || !count) return code;
+    i64 last = nodes[count - 1];
+    if (!recorder->exists) code = ordering.add_record_node(&recorder->node, graph, &last, 1, event);
+    else if (!(code = ordering.add_edges(graph, &last, &recorder->node, 1))) code = ordering.remove_edges(graph, &recorder->before, &recorder->node, 1);
+    if (!code) recorder->exists = 1, recorder->before = last;
+    return code;
+}
+
+static inline int record_in_graph(i64 context, i64 stream, i64 event, Recorder *recorder) {
+    BESIDE_CAPTURES(context, move_recorder(stream, event, recorder));
+}
+
 static inline int clear_word(i64 context, i64 stream, i64 word) { IN_CONTEXT(context, cuda.write_value(stream, word, 0, 0)); }
 
 static inline int await_word(i64 context, i64 stream, i64 word) {
@@ -86,15 +113,17 @@ static inline int give_to_graph(i64 graph, i64 word) {
 /* The word is set once the graph, every instance of it and all their launches are gone. */
 static inline int watch_graph(i64 context, i64 graph, i64 word) { BESIDE_CAPTURES(context, give_to_graph(graph, word)); }
 
-static void *await_context(void *words) {
-    if (!cuda.set_context(((i64 *)words)[1])) ordering.synchronize_context();
+static void *try_submission(void *argument) {
+    i64 *words = (i64 *)argument;
+    if (!cuda.set_context(words[1])) cuda.record_event(words[2], words[3]);
     set_word(words);
     return NULL;
 }
 
-/* The first of two words is set once all that is queued on the GPU has finished. Python starts no thread at its exit. */
-static inline int watch_device(i64 context, i64 words) {
+/* The first of four words is set once a thread has got the event recorded. Python starts no thread at its exit. */
+static inline int watch_submission(i64 context, i64 event, i64 stream, i64 address) {
     pthread_t thread;
-    ((i64 *)words)[1] = context;
-    return pthread_create(&thread, NULL, await_context, (void *)words) || pthread_detach(thread);
+    i64 *words = (i64 *)address;
+    words[1] = context, words[2] = event, words[3] = stream;
+    return pthread_create(&thread, NULL, try_submission, words) || pthread_detach(thread);
 }

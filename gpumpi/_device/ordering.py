@@ -5,8 +5,9 @@ A full stream makes its caller wait, perhaps for a peer that needs this rank's p
 """
 
 import cython
+from cython.cimports.gpumpi._base.c_task import nanoseconds
 from cython.cimports.gpumpi._device import c_driver, c_ordering
-from cython.cimports.gpumpi._device.c_ordering import Capture
+from cython.cimports.gpumpi._device.c_ordering import Capture, Recorder
 from cython.cimports.libc.stdlib import calloc, free
 
 from gpumpi._device import cuda
@@ -15,8 +16,13 @@ from gpumpi._device.gpu import FUNCTIONS, Gpu
 # In the order of ordering.h's table.
 MORE_FUNCTIONS = (
     *("cuStreamGetCaptureInfo", "cuStreamWaitEvent", "cuStreamWaitValue32"),
-    *("cuUserObjectCreate", "cuGraphRetainUserObject", "cuStreamGetId", "cuCtxSynchronize", "cuLaunchKernelEx"),
+    *("cuUserObjectCreate", "cuGraphRetainUserObject", "cuStreamGetId", "cuLaunchKernelEx"),
+    *("cuGraphAddEventRecordNode", "cuGraphAddDependencies", "cuGraphRemoveDependencies"),
 )
+
+
+# Far longer than it takes to start a thread, even on a busy machine.
+_LOCKED_AFTER_NANOSECONDS: int = 20_000_000
 
 
 def _check(code: int, action: str) -> None:
@@ -25,12 +31,12 @@ def _check(code: int, action: str) -> None:
 
 
 class Watch:
-    """Tells when some work can no longer run. Another thread sets its word, which must live until then."""
+    """Tells when something is over. Another thread sets its word, which must live until then."""
 
     word: int
 
     def __init__(self) -> None:
-        self.word = cython.cast(cython.longlong, calloc(2, 8))
+        self.word = cython.cast(cython.longlong, calloc(4, 8))
         if not self.word:
             raise MemoryError
 
@@ -46,9 +52,13 @@ class Ordering:
     context: int
     early: bool  # a kernel may start while the one ahead of it still runs
     capture: Capture  # of the stream that was last looked at
+    recorder: Recorder  # in the graph that was last watched
+    gpu: Gpu
+    probe: Watch | None
+    probe_event: int
 
     def __init__(self, gpu: Gpu) -> None:
-        self.context = gpu.handle
+        self.gpu, self.context, self.probe_event = gpu, gpu.handle, gpu.record(gpu.service_stream)
         # Older drivers cannot capture such a launch.
         self.early = gpu.hardware.architecture >= 90 and cuda.call("cuDriverGetVersion") >= 12030
         for index, name in enumerate(FUNCTIONS):
@@ -63,22 +73,39 @@ class Ordering:
         """Of the stream that was last looked at."""
         watch: Watch = Watch()
         _check(c_ordering.watch_graph(self.context, self.capture.graph, watch.word), "cuGraphRetainUserObject")
+        self.recorder.exists = False
         return watch
 
-    def watch_device(self) -> Watch:
-        watch: Watch = Watch()
-        if c_ordering.watch_device(self.context, watch.word):
-            raise MemoryError("no thread could be started to wait for the GPU")
-        return watch
+    def record_in_graph(self, event: int, stream: int) -> None:
+        """Each launch of the graph will record it behind the kernel that has just been captured."""
+        code: int = c_ordering.record_in_graph(self.context, stream, event, cython.address(self.recorder))
+        _check(code, "adding an event to the graph")
+
+    def is_driver_locked(self) -> bool:
+        """Whether a call that gives the GPU work would block. CUDA has no query for that, so a thread tries one."""
+        deadline: int = nanoseconds() + _LOCKED_AFTER_NANOSECONDS
+        probe: Watch | None = self.probe
+        if probe is not None and not probe.is_over():
+            return True
+        if not self.gpu.has_fired(self.probe_event):  # more of them would fill the stream
+            return False
+        probe = Watch()
+        if c_ordering.watch_submission(self.context, self.probe_event, self.gpu.service_stream, probe.word):
+            return False
+        self.probe = probe
+        with cython.nogil:
+            while not c_driver.read_flag(probe.word) and nanoseconds() < deadline:
+                c_ordering.sched_yield()
+        return not probe.is_over()
 
     def record(self, event: int, stream: int) -> None:
         with cython.nogil:
             code = c_driver.record_event(self.context, event, stream)
         _check(code, "cuEventRecord")
 
-    def wait(self, stream: int, event: int) -> None:
+    def wait(self, stream: int, event: int, external: bool) -> None:
         with cython.nogil:
-            code = c_ordering.wait_event(self.context, stream, event)
+            code = c_ordering.wait_event(self.context, stream, event, external)
         _check(code, "cuStreamWaitEvent")
 
     def clear_word(self, stream: int, word: int) -> None:

@@ -1,16 +1,18 @@
 # cython: language_level=3
-"""Other ranks' memory as this process has mapped it: opened once, and closed when it has gone idle."""
+"""Other ranks' memory as this process has mapped it: opened once, and closed when its owner says so."""
 
 from gpumpi._base.counters import Counters, counters
 from gpumpi._device.cuda import DeviceError
 from gpumpi._device.gate import HeldBack
 from gpumpi._device.gpu import Gpu
 from gpumpi._memory import regions
+from gpumpi._memory.disposal import disposal
+from gpumpi._memory.exports import exports
 from gpumpi._memory.regions import Region
 
 _MOST_MAPPINGS: int = 1024
-# A mapping keeps memory alive that its owner has freed, so it is closed once this many sweeps found it unused.
-_IDLE_SWEEPS: int = 2
+# After so many sweeps without a use, a mapping makes way for others.
+_IDLE_SWEEPS: int = 8
 _counters: Counters = counters
 
 
@@ -49,7 +51,7 @@ class Mappings:
     by_key: dict[object, Mapping]
     transient: int  # how many are not lasting
     open_count: int
-    has_dead: bool
+    has_dead: bool  # that should not wait for the next sweep
 
     def __init__(self) -> None:
         self.by_key = {}
@@ -70,6 +72,11 @@ class Mappings:
         self.transient += not lasting
         if source_gpu and not lasting:
             self._bury_overlapped(mapping)
+
+    def bury(self, rank: int, identity: int) -> None:
+        mapping: Mapping | None = self.by_key.get((identity << 24) + rank)
+        if mapping is not None:
+            mapping.dead = True
 
     def _bury_overlapped(self, new: Mapping) -> None:
         """The peer has freed whatever lay where its new allocation lies."""
@@ -92,9 +99,15 @@ class Mappings:
             mapping.region.pin(gpu)
         return mapping.region
 
+    def _dead_bytes(self) -> int:
+        return sum([region.size for region in disposal.regions if region.gpu is not None])
+
     def _map(self, mapping: Mapping, gpu: Gpu | None) -> None:
         if not mapping.lasting and self.transient > _MOST_MAPPINGS:
             mapping.failure = f"more than {_MOST_MAPPINGS} allocations are mapped"
+            return
+        if gpu is not None and not mapping.lasting and self._dead_bytes() > exports.budget_of(gpu).limit:
+            mapping.failure = "freed allocations are still mapped, since this rank's GPU has not been idle"
             return
         try:
             if not mapping.source_gpu:
@@ -113,38 +126,28 @@ class Mappings:
         self.open_count += 1
         _counters.mappings_opened += 1
 
-    def _forget(self, doomed: list[Mapping]) -> list[Region]:
-        """The caller closes the regions."""
+    def _forget(self, mapping: Mapping) -> None:
+        del self.by_key[mapping.key]
+        self.transient -= not mapping.lasting
+        if mapping.region is not None:
+            disposal.regions.append(mapping.region)
+            self.open_count -= 1
+
+    def sweep(self, ages: bool) -> None:
+        """Leaves the unused ones to the disposal that are dead, or else idle and too many."""
         mapping: Mapping
-        regions = []
-        for mapping in doomed:
-            del self.by_key[mapping.key]
-            self.transient -= not mapping.lasting
-            if mapping.region is not None:
-                regions.append(mapping.region)
-        self.open_count -= len(regions)
-        return regions
+        self.has_dead = False
+        for mapping in list(self.by_key.values()):
+            mapping.idle_sweeps += ages and not mapping.users and not mapping.lasting
+            makes_way: bool = mapping.idle_sweeps > _IDLE_SWEEPS and self.transient > _MOST_MAPPINGS
+            if not mapping.users and (mapping.dead or makes_way):
+                self._forget(mapping)
 
-    def _unused(self) -> list[Mapping]:
-        return [mapping for mapping in self.by_key.values() if not mapping.users]
-
-    def take_dead(self) -> list[Region]:
-        return self._forget([mapping for mapping in self._unused() if mapping.dead])
-
-    def _idle(self) -> list[Mapping]:
-        return [mapping for mapping in self._unused() if mapping.idle_sweeps > _IDLE_SWEEPS]
-
-    def age(self) -> bool:
-        """Counts a sweep. Returns whether any mapping has gone idle."""
-        for mapping in self._unused():
-            mapping.idle_sweeps += not mapping.lasting
-        return bool(self._idle())
-
-    def take_idle(self) -> list[Region]:
-        return self._forget(self._idle())
-
-    def take_all(self) -> list[Region]:
-        return self._forget(self._unused())
+    def discard_all(self) -> None:
+        mapping: Mapping
+        for mapping in list(self.by_key.values()):
+            if not mapping.users:
+                self._forget(mapping)
 
 
 mappings = Mappings()

@@ -2,6 +2,8 @@
 
 import math
 import operator
+import os
+import threading
 from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
@@ -10,6 +12,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from gpumpi._device import cuda
 from gpumpi._device.gpu import gpus
+from gpumpi._memory import regions
+from gpumpi._memory.disposal import disposal
 from gpumpi._memory.pool import Slot
 from gpumpi._memory.pools import pools
 
@@ -23,6 +27,28 @@ class Lease:
 
     def __del__(self) -> None:
         self.slot.release()
+
+
+class Fork(threading.local):
+    """The arrays lie in shared memory, so a forked child gets a copy. The parent makes it, as it goes on first."""
+
+    def copy(self) -> None:
+        self.copies = [(regions.private_copy(slab.region), slab.region) for slab in list(pools.user.slabs) if slab.used]
+
+    def drop_copies(self) -> None:
+        while self.copies:
+            self.copies.pop()[0].close()
+
+    def take_copies(self) -> None:
+        pools.user.disown()
+        pools.renew_user_pool()
+        disposal.regions.clear()
+        while self.copies:
+            regions.move_over(*self.copies.pop())
+
+
+fork = Fork()
+os.register_at_fork(before=fork.copy, after_in_parent=fork.drop_copies, after_in_child=fork.take_copies)
 
 
 def empty_pinned(shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike = float) -> NDArray[Any]:

@@ -9,6 +9,8 @@ from cython.cimports.gpumpi._base.c_task import bit_length
 from gpumpi._base.counters import counters
 from gpumpi._device.cuda import DeviceError
 from gpumpi._device.gpu import Gpu
+from gpumpi._memory.disposal import disposal
+from gpumpi._memory.exports import exports
 from gpumpi._memory.regions import Region
 
 _SMALLEST_SLOT_BITS: int = 8
@@ -85,14 +87,15 @@ class Pool:
     name: str
     limit: int
     slab_size: int
+    patience: int  # the sweeps for which it keeps an idle slab
     reserved: int
     in_use: int
     slabs: list[Slab]
     doubling: list[Shelf]  # up to the size of a slab
     oversized: dict[int, Shelf]
 
-    def __init__(self, name: str, limit: int, slab_size: int) -> None:
-        self.name, self.limit = name, limit
+    def __init__(self, name: str, limit: int, slab_size: int, patience: int) -> None:
+        self.name, self.limit, self.patience = name, limit, patience
         # Several sizes must fit under a small limit too.
         self.slab_size = max(4096, min(1 << (slab_size - 1).bit_length(), 1 << max(0, limit.bit_length() - 4)))
         self.slabs, self.oversized = [], {}
@@ -129,6 +132,7 @@ class Pool:
     def take_back(self, slot: Slot) -> None:
         shelf: Shelf = slot.slab.shelf
         slot.slab.used -= 1
+        slot.slab.idle_sweeps = 0
         shelf.used -= 1
         self.in_use -= slot.size
         if shelf.used:
@@ -192,10 +196,22 @@ class Pool:
         self.withdraw(slab)
         self.slabs.remove(slab)
         self.reserved -= slab.region.size
-        slab.region.close()
+        self.discard(slab.region)
 
-    def drop_idle(self) -> None:
+    def discard(self, region: Region) -> None:
+        if region.handle is not None:
+            exports.withdrawn.append(region.identity)
+        disposal.regions.append(region)
+
+    def drop_idle(self, sweeps: int) -> None:
+        """The slabs that so many sweeps in a row have found idle."""
         slab: Slab
         for slab in list(self.slabs):
-            if not slab.used:
+            if not slab.used and slab.idle_sweeps >= sweeps and slab in self.slabs:
                 self.drop(slab)
+
+    def sweep(self) -> None:
+        slab: Slab
+        for slab in self.slabs:
+            slab.idle_sweeps += not slab.used
+        self.drop_idle(self.patience)

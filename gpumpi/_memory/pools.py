@@ -2,22 +2,24 @@
 """The pools of this process: which kind of memory each holds, and what stands in when one is full."""
 
 import mmap
-import os
 
 from gpumpi._base.counters import Counters, counters
 from gpumpi._base.settings import MIB, settings
-from gpumpi._device.gate import gate
 from gpumpi._device.gpu import Gpu
 from gpumpi._memory import regions
+from gpumpi._memory.disposal import disposal
 from gpumpi._memory.pool import Pool, Slab, Slot
 from gpumpi._memory.regions import Region
 
 SLAB_SIZE = max(4 * MIB, settings.chunk_size or 0)
 UNBOUNDED = 1 << 60
+SCRATCH_LIMIT = 64 * MIB
 _counters: Counters = counters
 _KEPT_WHEN_FREE: int = 256 * MIB
 _WORTH_RETURNING: int = 64 << 10
-_IDLE_SWEEPS: int = 4
+# In sweeps, of which there are four a second. A slab that is registered, or that other ranks map, is slow to replace.
+_SHORT_PATIENCE: int = 6
+_LONG_PATIENCE: int = 120
 
 
 class PinnedPool(Pool):
@@ -40,8 +42,13 @@ class UserPool(SharedPool):
 
     def take_back(self, slot: Slot) -> None:
         SharedPool.take_back(self, slot)
-        if not slot.slab.used and self.reserved - self.in_use > _KEPT_WHEN_FREE and gate.admits(False):
+        if not slot.slab.used and self.reserved - self.in_use > _KEPT_WHEN_FREE and slot.slab in self.slabs:
             self.drop(slot.slab)
+            disposal.run()
+
+    def disown(self) -> None:
+        """In a forked child, whose slabs stand for its parent's."""
+        self.slabs = []
 
 
 class DevicePool(Pool):
@@ -74,7 +81,6 @@ class PageablePool(Pool):
             regions.advise(slot.address, slot.size, mmap.MADV_DONTNEED)
             slot.touched = 0
         self.resident += slot.touched
-        slot.slab.idle_sweeps = 0
         Pool.take_back(self, slot)
 
     def slab_for(self, size: int, gpu: Gpu | None) -> Slab | None:
@@ -96,38 +102,39 @@ class PageablePool(Pool):
                 self.resident -= slot.touched
         Pool.withdraw(self, slab)
 
-    def sweep(self) -> None:
-        """Gives back the slabs that several sweeps in a row have found idle."""
-        slab: Slab
-        for slab in list(self.slabs):
-            slab.idle_sweeps += not slab.used
-            if not slab.used and slab.idle_sweeps > _IDLE_SWEEPS:
-                self.drop(slab)
+    def discard(self, region: Region) -> None:
+        region.close()
 
 
 class Pools:
     pinned: Pool
     shared: Pool
     pageable: PageablePool
-    user: Pool
+    user: UserPool
     outboxes: dict[Gpu, Pool]
     scratches: dict[Gpu, Pool]
+    tables: dict[Gpu, Pool]
 
     def __init__(self) -> None:
-        # Slabs are never given back while the job runs, since that waits for the whole device.
-        # So each of the two has its own half, and neither can starve the other.
-        self.pinned = PinnedPool("pinned", settings.pinned_limit // 2, SLAB_SIZE)
-        self.shared = SharedPool("shared", settings.pinned_limit // 2, SLAB_SIZE)
-        self.pageable = PageablePool("pageable", UNBOUNDED, 4 * MIB)
-        self.outboxes, self.scratches = {}, {}
+        # Each of the two has its own half, so that neither can starve the other.
+        self.pinned = PinnedPool("pinned", settings.pinned_limit // 2, SLAB_SIZE, _LONG_PATIENCE)
+        self.shared = SharedPool("shared", settings.pinned_limit // 2, SLAB_SIZE, _LONG_PATIENCE)
+        self.pageable = PageablePool("pageable", UNBOUNDED, 4 * MIB, _SHORT_PATIENCE)
+        self.outboxes, self.scratches, self.tables = {}, {}, {}
         self.renew_user_pool()
 
     def renew_user_pool(self) -> None:
-        self.user = UserPool("user", UNBOUNDED, 4 * MIB)
+        self.user = UserPool("user", UNBOUNDED, 4 * MIB, _LONG_PATIENCE)
 
     def outbox(self, gpu: Gpu) -> Pool:
         return self.outboxes.get(gpu) or self.outboxes.setdefault(
-            gpu, DevicePool("outbox", settings.outbox_limit, SLAB_SIZE)
+            gpu, DevicePool("outbox", settings.outbox_limit, SLAB_SIZE, _LONG_PATIENCE)
+        )
+
+    def scratch(self, gpu: Gpu) -> Pool:
+        """For the reductions that travel in messages."""
+        return self.scratches.get(gpu) or self.scratches.setdefault(
+            gpu, DevicePool("scratch", SCRATCH_LIMIT, MIB, _SHORT_PATIENCE)
         )
 
     def address_space(self, nbytes: int) -> Slot:
@@ -146,9 +153,11 @@ class Pools:
             slot.touched = max(slot.touched, nbytes)
         return slot
 
-    def scratch(self, nbytes: int, gpu: Gpu) -> Slot:
-        """Memory that a kernel can use: the device's, or pinned if the device has none left."""
-        pool: Pool = self.scratches.get(gpu) or self.scratches.setdefault(gpu, DevicePool("scratch", UNBOUNDED, MIB))
+    def for_kernel(self, nbytes: int, gpu: Gpu) -> Slot:
+        """What a datatype, a queue or a copy cannot do without: device memory, or pinned if there is none left."""
+        pool: Pool = self.tables.get(gpu) or self.tables.setdefault(
+            gpu, DevicePool("tables", UNBOUNDED, MIB, _SHORT_PATIENCE)
+        )
         slot: Slot | None = pool.acquire(nbytes, gpu) or self.pinned.acquire(nbytes, gpu)
         if slot is not None and (slot.region.pinned or slot.region.gpu is not None):
             return slot
@@ -156,11 +165,17 @@ class Pools:
             slot.release()
         raise MemoryError(f"neither device nor pinned memory is left for {nbytes} bytes of scratch space")
 
+    def _own(self) -> list[Pool]:
+        return [self.pinned, self.shared, *self.outboxes.values(), *self.scratches.values(), *self.tables.values()]
+
+    def sweep(self) -> None:
+        for pool in (*self._own(), self.pageable, self.user):
+            pool.sweep()
+
     def close(self) -> None:
-        for pool in (self.pinned, self.shared, *self.outboxes.values(), *self.scratches.values()):
-            pool.drop_idle()
+        for pool in self._own():
+            pool.drop_idle(0)
+        disposal.finish()
 
 
 pools = Pools()
-# The slabs of `empty_pinned` are shared memory, so a child must not hand out its parent's free slots.
-os.register_at_fork(after_in_child=pools.renew_user_pool)

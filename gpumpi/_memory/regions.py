@@ -9,6 +9,7 @@ import struct
 import cython
 from cython.cimports.gpumpi._memory import c_files
 from cython.cimports.libc.errno import errno
+from cython.cimports.libc.string import memcpy
 from cython.cimports.posix import mman
 
 from gpumpi._base.counters import counters
@@ -74,7 +75,7 @@ class Region:
     size: int
     identity: int
     handle: bytes | None  # 64 bytes, if another process can map it
-    lasting: bool  # it lives as long as the job, so others may keep it mapped
+    lasting: bool  # it belongs to a pool with a limit, so no other limit counts its mappings
     gpu: Gpu | None  # whose memory it is; None for the host's
     pinned: bool
     refused_by: set[int] | None  # the ranks that could not map it
@@ -149,6 +150,18 @@ def pageable_region(size: int) -> HostRegion:
     region = _host_region(size, mman.MAP_PRIVATE | mman.MAP_ANONYMOUS | mman.MAP_NORESERVE, -1, 0)
     advise(region.address, size, mmap.MADV_NOHUGEPAGE)
     return region
+
+
+def private_copy(region: Region) -> HostRegion:
+    copy = pageable_region(region.size)
+    memcpy(cython.cast(cython.p_void, copy.address), cython.cast(cython.p_void, region.address), region.size)
+    return copy
+
+
+def move_over(copy: HostRegion, region: Region) -> None:
+    """The copy's pages take the place of the region's."""
+    if c_files.move_pages(copy.address, region.address, region.size):
+        raise OSError(errno, f"mremap: {os.strerror(errno)}")
 
 
 def private_region(size: int) -> HostRegion:

@@ -9,6 +9,7 @@ from gpumpi._copying.copier import Copier, Copiers, copiers
 from gpumpi._core.job import Job, job
 from gpumpi._core.progress import RECEIVE, SCATTER, Progress, Source, progress
 from gpumpi._library.poller import Poller, receives
+from gpumpi._memory.mappings import mappings
 from gpumpi._p2p.control import Control, control
 from gpumpi._p2p.incoming import Receivers, receivers
 from gpumpi._p2p.neighbours import neighbours
@@ -82,32 +83,60 @@ class Messages(Source):
 
 
 class ControlInbox(Source):
+    reading: bool  # a record may start a send, which then asks for the news of its peer's GPU
+    is_due: bool  # until it has been found empty
+
     def poll(self) -> bool:
         # With no transfer under way, control messages can wait, and host messages should not pay for looking.
-        due: bool = _transfers.sending.count > 0 or _transfers.receiving > 0
-        return _job.tokens and (due or not _progress.rounds % _ROUNDS_BETWEEN_LOOKS) and self.read()
+        due: bool = self.is_due or _transfers.sending.count > 0 or _transfers.receiving > 0
+        progressed: bool = _job.tokens and (due or not _progress.rounds % _ROUNDS_BETWEEN_LOOKS) and self.read()
+        self.is_due &= progressed
+        return progressed
 
     def read(self) -> bool:
         record: Record = _control.arrival
         progressed: bool = False
-        while _control.next_arrival():
-            progressed = _scatters.arrived = True
-            if record.fields.kind == c_wire.READY:
-                _receivers.end_of(_control.sender, record.fields.transfer).on_ready(record)
-            elif record.fields.kind == c_wire.ACCEPT:
-                _senders.on_accept(record)
-            elif record.fields.kind == c_wire.HELLO:
-                neighbours.on_hello(record, _control.sender)
-            else:
-                _senders.on_answer(record)
+        if self.reading:
+            return False
+        self.reading = True
+        try:
+            while _control.next_arrival():
+                progressed = _scatters.arrived = True
+                self._act_on(record)
+        finally:
+            self.reading = False
         return progressed
+
+    def _act_on(self, record: Record) -> None:
+        if record.fields.kind == c_wire.READY:
+            _receivers.end_of(_control.sender, record.fields.transfer).on_ready(record)
+        elif record.fields.kind == c_wire.ACCEPT:
+            _senders.on_accept(record)
+        elif record.fields.kind == c_wire.HELLO:
+            neighbours.on_hello(record, _control.sender)
+        elif record.fields.kind == c_wire.UNMAP:
+            mappings.bury(_control.sender.rank, record.fields.where)
+        else:
+            _senders.on_answer(record)
 
     def read_all(self) -> None:
         while self.read():
             pass
 
+    def exchange_withdrawals(self) -> None:
+        """For the progress thread, since a rank that has freed an array or mapped it may make no further call."""
+        _progress.lock()
+        try:
+            if _job.tokens and not _job.outstanding:
+                self.read_all()
+            self.is_due = True
+            neighbours.announce_withdrawals()
+        finally:
+            _progress.unlock()
+
 
 control_inbox = ControlInbox()
+progress.chores.append(control_inbox.exchange_withdrawals)
 progress.register(Messages(), RECEIVE)
 progress.register(control_inbox, RECEIVE + 2)
 progress.register(_scatters, SCATTER)

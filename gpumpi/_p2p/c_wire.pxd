@@ -1,5 +1,5 @@
 cdef extern from "gpumpi/_p2p/wire.h":
-    enum: HELLO, ACCEPT, READY, RELEASE, REFUSE
+    enum: HELLO, ACCEPT, READY, RELEASE, REFUSE, UNMAP
     enum: REFUSED_CHUNK, REFUSED_REGION, REFUSED_PROTOCOL
     enum: WIRE_VERSION, TOKEN_SIZE, CONTROL_SIZE
     ctypedef struct RegionRecord:

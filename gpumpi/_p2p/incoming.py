@@ -4,16 +4,19 @@
 from __future__ import annotations
 
 import cython
+from cython.cimports.gpumpi._device import c_pieces
 from cython.cimports.gpumpi._p2p import c_states, c_wire
 from mpi4py import MPI
 
 from gpumpi._base.counters import Counters, counters
 from gpumpi._base.recycling import Recycler
 from gpumpi._base.task import Task
-from gpumpi._copying.copier import Copier, Copiers, copiers
+from gpumpi._copying.copier import Copier, Copiers, Copy, copiers
 from gpumpi._core.operation import Operation
 from gpumpi._device.cuda import DeviceError
+from gpumpi._device.gate import Gate, gate
 from gpumpi._library.calls import mpi
+from gpumpi._memory.pools import pools
 from gpumpi._memory.regions import Region
 from gpumpi._p2p.control import Control, control
 from gpumpi._p2p.host_copy import HostCopy
@@ -26,6 +29,7 @@ from gpumpi._p2p.states import Transfers, transfers
 _control: Control = control
 _counters: Counters = counters
 _copiers: Copiers = copiers
+_gate: Gate = gate
 _transfers: Transfers = transfers
 _protocols: list[Protocol] = PROTOCOLS
 
@@ -76,6 +80,9 @@ class IncomingChunk(Chunk):
         elif copier is None and not self.on_device:
             self.buffer.move_on_host(self.offset, self.wanted, self.address, False)
             self.on_copied(None)
+        elif _gate.locked and copier is not None:
+            self.transfer.keep(self, copier)
+            self.on_copied(None)
         else:
             if copier is None:  # pinned host memory
                 copier = _copiers.all[0]
@@ -97,7 +104,7 @@ class IncomingChunk(Chunk):
         self.transfer.receive.fail(error)
         if not self.answered:
             self.on_copied(None)
-        elif self.transfer.state == c_states.RECEIVED:
+        elif self.transfer.state == c_states.RECEIVED and not self.transfer.kept:
             self.transfer.receive.abandon(error)
 
     def _refuse(self, reason: str) -> None:
@@ -116,6 +123,23 @@ class IncomingChunk(Chunk):
 
 @cython.no_gc
 @cython.cclass
+class KeptChunk(Copy):
+    """A chunk's bytes in this rank's own memory, so that its sender need not wait until the GPU takes work again."""
+
+    transfer: Incoming
+
+    def on_copied(self, failure: Exception | None) -> None:
+        self.vacate()
+        self.transfer.receive.fail(failure)
+        self.transfer.kept -= 1
+        self.transfer.finish_if_whole()
+
+    def abandon(self, error: BaseException) -> None:
+        self.transfer.receive.abandon(error)
+
+
+@cython.no_gc
+@cython.cclass
 class Incoming(Task):
     """After an error, and past the end of the buffer, it still answers every chunk, so that the sender finishes."""
 
@@ -129,6 +153,7 @@ class Incoming(Task):
     wants_accept: bool
     has_chunk: bool
     fetched: int
+    kept: int  # chunks that have been answered, and are not in the buffer yet
     broken: bool  # nothing may be written
     waiting_since: float  # set by whoever looks for stalls, and cleared by any progress
     warned: bool
@@ -196,8 +221,19 @@ class Incoming(Task):
             chunk.protocol.received.messages += 1
         _control.record.begin(c_wire.RELEASE, 0, chunk.number)
         _control.post(self.peer)
-        if self.state == c_states.RECEIVED:
+        self.finish_if_whole()
+
+    def finish_if_whole(self) -> None:
+        if self.state == c_states.RECEIVED and not self.kept:
             self.receive.finish()
+
+    def keep(self, chunk: IncomingChunk, copier: Copier) -> None:
+        copy: KeptChunk = KeptChunk()
+        copy.transfer = self
+        copy.occupy(pools.bounce(chunk.wanted, None))
+        c_pieces.move_stretch(chunk.address, copy.address, chunk.wanted, True)
+        copier.scatter(copy, chunk.buffer, chunk.offset, chunk.wanted)
+        self.kept += 1
 
     def describe_stall(self) -> str:
         return (

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from threading import get_ident
 from typing import Any
 
@@ -40,8 +41,10 @@ class Communicator:
     size: int  # of the group that messages go to
     has_twin: bool  # the user also sends through the plain communicator, which nothing can hold back
     freed: bool
-    claims: int  # by persistent requests
+    claims: int  # by persistent requests, and by collectives that the library has yet to get
+    put_off: bool  # the program has freed it, and the library has not been told yet
     members: list[int] | None  # as ranks of `COMM_WORLD`, once all have been asked for
+    on_node: list[int] | None
     within_world: bool | None
     any_tag: bool | None  # whether its hints allow the wildcard, once that has been asked
     queues: dict[int, SendQueue]
@@ -71,6 +74,13 @@ class Communicator:
         if ranks is None:
             self.members = found
         return found
+
+    def node_ranks(self) -> list[int]:
+        """The other ranks of this node that its collectives may involve, in `COMM_WORLD`."""
+        if self.on_node is None:
+            members = _job.node_ranks if self.plain.Is_inter() else self.world_ranks(None)
+            self.on_node = list(set(_job.node_ranks).intersection(members) - {_job.rank})
+        return self.on_node
 
     def is_within_world(self) -> bool:
         if self.within_world is None:
@@ -137,19 +147,21 @@ class Claim:
 
     def __del__(self) -> None:
         self.communicator.claims -= 1
+        if self.communicator.put_off and not self.communicator.claims:
+            communicators.unclaimed.append(self.communicator)
         # Freeing calls the program's attribute callbacks, which must not run in a round.
-        if communicators.put_off and not (progress.depth and progress.owner == get_ident()):
+        if communicators.unclaimed and not (progress.depth and progress.owner == get_ident()):
             communicators.free_unneeded()
 
 
 class Communicators:
-    put_off: list[Communicator]  # the program has freed them, and the library has not been told yet
+    unclaimed: deque[Communicator]  # of those that are put off
     by_handle: dict[int, Communicator]
     latest: Communicator | None
     keyval: int | None
 
     def __init__(self) -> None:
-        self.by_handle, self.put_off = {}, []
+        self.by_handle, self.unclaimed = {}, deque()
 
     def find(self, comm: object) -> Communicator | None:
         handle: int = _mpi.handle(comm)
@@ -179,18 +191,20 @@ class Communicators:
         communicator: Communicator | None = self.find(comm)
         if communicator is None or not communicator.claims or comm in (MPI.COMM_WORLD, MPI.COMM_SELF):
             return False
-        if communicator not in self.put_off:
-            self.put_off.append(communicator)
+        communicator.put_off = True
         _mpi.set_handle(comm, _mpi.handle(MPI.COMM_NULL))
         return True
 
     def free_unneeded(self) -> None:
         communicator: Communicator
-        for communicator in self.put_off[:]:
-            if communicator in self.put_off and not communicator.is_needed():
-                self.put_off.remove(communicator)
-                if not communicator.freed and not MPI.Is_finalized():
-                    communicator.plain.Free()
+        for _ in range(len(self.unclaimed)):
+            if not self.unclaimed:  # another thread has taken the rest
+                break
+            communicator = self.unclaimed.popleft()
+            if communicator.is_needed():
+                self.unclaimed.append(communicator)
+            elif not communicator.freed and not MPI.Is_finalized():
+                communicator.plain.Free()
 
     def forget(self, comm: object, keyval: int, handle: int) -> None:
         communicator: Communicator | None = self.by_handle.pop(handle, None)

@@ -1,5 +1,5 @@
 # cython: language_level=3
-"""The GPUs of the node: which rank uses which, and whether copies between two of them can be trusted."""
+"""The GPUs of the node: which rank uses which, whether copies between two can be trusted, and what to unmap."""
 
 import hashlib
 
@@ -15,10 +15,10 @@ from gpumpi._device.cuda import DeviceError
 from gpumpi._device.gate import HeldBack
 from gpumpi._device.gpu import Gpu
 from gpumpi._memory import regions
+from gpumpi._memory.exports import exports
 from gpumpi._memory.regions import Region
 from gpumpi._p2p.control import Control, control
 from gpumpi._p2p.peers import Peer, Peers, peers
-from gpumpi._p2p.protocols.protocol import Chunk
 from gpumpi._p2p.record import Record
 
 _job: Job = job
@@ -26,6 +26,7 @@ _control: Control = control
 _copiers: Copiers = copiers
 _peers: Peers = peers
 PATTERN_SIZE = 64 << 10
+_ECHO_SIZE: int = 1024  # behind the pattern, each rank of the node has so many bytes to write
 LOST_DATA = "copies between the two GPUs lose data, as under an IOMMU"
 
 
@@ -33,17 +34,25 @@ def pattern_of(gpu_identity: int) -> bytes:
     return hashlib.shake_128(gpu_identity.to_bytes(8)).digest(PATTERN_SIZE)
 
 
+class Objection:
+    reason: str
+    lasts: bool
+
+    def __init__(self, reason: str, lasts: bool) -> None:
+        self.reason, self.lasts = reason, lasts
+
+
 class Neighbours:
     patterns: list[Region]  # this rank's
     opened: list[Region]  # other ranks', until the end: closing one waits for the whole device
-    verdicts: dict[tuple[int, int], str | None]  # by the identities of a source GPU and one of ours
+    verdicts: dict[tuple[int, int], Objection | None]  # by the identities of a source GPU and one of ours
 
     def __init__(self) -> None:
         self.patterns, self.opened, self.verdicts = [], [], {}
 
     def _new_pattern(self, gpu: Gpu) -> Region | None:
         """Known bytes on our GPU, which a rank on another GPU reads before it trusts any other copy from there."""
-        if len(_job.node_ranks) < 2 or "p2p" not in settings.protocols:
+        if len(_job.node_ranks) < 2 or not ("p2p" in settings.protocols or _job.aware):
             return None
         data: bytes = pattern_of(gpu.identity)
         try:
@@ -89,35 +98,65 @@ class Neighbours:
             gpu.contested |= not (peer.under_mps and gpu.hardware.under_mps)
             gpu.sharers += 1
 
-    def objection(self, chunk: Chunk, gpu: Gpu) -> str | None:
-        """Why `gpu` must not read a chunk that lies on another GPU. A handle may open though the copies go astray."""
-        assert chunk.mapping is not None
-        source: int = chunk.mapping.source_gpu
+    def announce_withdrawals(self) -> None:
+        """The rounds seldom run on a rank that is idle, so this also sends what is left over."""
+        exports.sweep()
+        while exports.withdrawn:
+            _control.record.begin(c_wire.UNMAP, 0, 0)
+            _control.record.fields.where = exports.withdrawn.pop()
+            for rank in _job.node_ranks if _job.tokens else ():
+                _control.post(_peers.get(rank))
+        _control.flush()
+
+    def objection(self, peer: Peer, source: int, gpu: Gpu) -> Objection | None:
+        """Why `gpu` must not use memory on the peer's GPU `source`. A handle may open though the copies go astray."""
         pair = source, gpu.identity
         if pair not in self.verdicts:
-            if source not in chunk.peer.patterns:
-                return "the sender's GPU has not been announced yet"
-            handle: bytes | None = chunk.peer.patterns[source]
+            if source not in peer.patterns:
+                return Objection("the sender's GPU has not been announced yet", False)
+            handle: bytes | None = peer.patterns[source]
             if handle is None:
-                chunk.unreachable = True
-                return "the sender's GPU has no test pattern"
+                return Objection("the sender's GPU has no test pattern", True)
             try:
                 region: Region = regions.open_allocation(gpu, handle, regions.SMALLEST_EXPORT)
             except DeviceError as error:
-                chunk.unreachable = not isinstance(error, HeldBack)
-                return error.args[0]
+                if isinstance(error, HeldBack):
+                    return Objection(error.args[0], False)
+                return self.verdicts.setdefault(pair, Objection(error.args[0], True))
             self.opened.append(region)
             try:
-                self.verdicts[pair] = None if self._read(region, gpu) == pattern_of(source) else LOST_DATA
+                self.verdicts[pair] = None if self._is_sound(region, source, gpu) else Objection(LOST_DATA, True)
             except (DeviceError, MemoryError) as error:
-                return error.args[0]
-        chunk.unreachable = self.verdicts[pair] is not None
+                return Objection(error.args[0], False)
         return self.verdicts[pair]
 
-    def _read(self, region: Region, gpu: Gpu) -> bytes:
+    def _is_sound(self, region: Region, source: int, gpu: Gpu) -> bool:
+        """Messages read the other GPU's memory, and collectives write it too."""
+        copier: Copier = cython.cast(Copier, _copiers.find(gpu))
         buffer: Buffer = Buffer()
         buffer.set_contiguous(region.address, PATTERN_SIZE)
-        return cython.cast(Copier, _copiers.find(gpu)).read_both_ways(buffer)
+        if copier.copy_both_ways(buffer, bytearray(PATTERN_SIZE), True) != pattern_of(source):
+            return False
+        place: int = _job.node_ranks.index(_job.rank) % ((region.size - PATTERN_SIZE) // _ECHO_SIZE)
+        echo: bytearray = bytearray(pattern_of(gpu.identity)[:_ECHO_SIZE])
+        buffer.set_contiguous(region.address + PATTERN_SIZE + place * _ECHO_SIZE, _ECHO_SIZE)
+        copier.copy_both_ways(buffer, echo, False)
+        return copier.copy_both_ways(buffer, bytearray(_ECHO_SIZE), True) == echo
+
+    def library_can_map(self, buffer: Buffer, ranks: list[int]) -> bool:
+        """Whether a CUDA-aware library may have a device buffer for those other ranks of the node.
+
+        Some take CUDA IPC for granted there, and end the job if the memory has no handle or that does not open.
+        """
+        peer: Peer
+        gpu: Gpu | None = buffer.gpu
+        if gpu is None or not ranks:
+            return True
+        for rank in ranks:
+            peer = _peers.get(rank)
+            if peer.gpu != gpu.identity and self.objection(peer, peer.gpu, gpu) is not None:
+                return False
+        return buffer.allocation_id != 0 and (exports.find(buffer) or exports.add(buffer)).has_handle()
 
 
 neighbours = Neighbours()

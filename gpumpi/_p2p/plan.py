@@ -84,7 +84,7 @@ class Plan(Persistent):
         asked: Buffer | None = plan.buffer
         if asked is None or plan.stream is not None or plan.stand_in is not None:
             return False
-        if asked.gpu is not buffer.gpu or asked.library is not buffer.library or buffer.view.buf:
+        if asked.gpu is not buffer.gpu or asked.library is not buffer.library or buffer.view.buf or buffer.written:
             return False
         buffer.stream = asked.stream
         return True

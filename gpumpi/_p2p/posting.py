@@ -79,6 +79,7 @@ class Poster:
             copiers.all.append(copier)
             neighbours.announce(gpu)
             _selector.check_hardware(gpu.hardware.name)
+            _job.warn_of_missing_threads()
         return copier
 
     def _opened(self, buffer: Buffer) -> Buffer:
@@ -155,7 +156,12 @@ class Poster:
     ) -> Operation:
         """Every send and receive of the user's comes through here."""
         if mode == _RECEIVE:
-            return self.receive(communicator, held, buffer, array, peer, tag, host_copy, blocking)
+            receive: Receive = self.receive(communicator, held, buffer, array, peer, tag, host_copy, blocking)
+            if not blocking and receive.copier is not None:
+                receive.copier.unpolled_receives += 1
+                if receive.copier.unpolled_receives >= _MOST_UNPOLLED_RECEIVES:
+                    _progress.poll()
+            return receive
         assert communicator is not None
         send: Send = self.send(communicator, buffer, array, peer, tag, mode, host_copy, blocking)
         if not blocking:
@@ -176,11 +182,15 @@ class Poster:
             or copier.unpolled_bytes >= _LARGEST_BATCH_OVER_PCIE
         ):
             _progress.poll()
-        elif copier.outbound.in_flight and copier.outbound.has_news():
+        elif copier.outbound.in_flight and not _progress.in_round and copier.outbound.has_news():
             # The part of a round that sends what has been copied out, and starts no batch of its own.
-            copier.outbound.poll()
-            _released.poll()
-            _control.flush()
+            _progress.in_round = True
+            try:
+                copier.outbound.poll()
+                _released.poll()
+                _control.flush()
+            finally:
+                _progress.in_round = False
 
     def receive(
         self,
@@ -219,9 +229,6 @@ class Poster:
             self._ask_stream(receive, copier)
         elif copier is not None:
             copier.fences.add(receive, buffer.stream)
-            copier.unpolled_receives += 1
-            if copier.unpolled_receives >= _MOST_UNPOLLED_RECEIVES:
-                _progress.poll()
         return receive
 
     def _ask_stream(self, receive: Receive, copier: Copier) -> None:

@@ -18,6 +18,7 @@ enum {
     READY,   /* to the receiver: a chunk can be fetched; `flag`: the sender failed to read it */
     RELEASE, /* to the sender: the chunk has been fetched */
     REFUSE,  /* to the sender: offer that chunk another way; `flag` is one of those below; the reason is in `region.handle` */
+    UNMAP,   /* to the ranks of the node: close my region whose identity is `where` */
 };
 
 enum { REFUSED_CHUNK, REFUSED_REGION, REFUSED_PROTOCOL };
@@ -46,7 +47,7 @@ typedef struct {
 _Static_assert(sizeof(Token) == 224, "a token is a multiple of 32 bytes");
 
 /* A control message stays under 4 KiB, up to which every MPI library sends without a handshake. */
-enum { WIRE_VERSION = 4, TOKEN_SIZE = sizeof(Token), CONTROL_SIZE = 4000 };
+enum { WIRE_VERSION = 5, TOKEN_SIZE = sizeof(Token), CONTROL_SIZE = 4000 };
 
 typedef struct {
     _Alignas(WireRecord) char bytes[CONTROL_SIZE];

@@ -16,6 +16,8 @@ _ONE_LAUNCH_BY_RINGS = 40 << 10
 _ONE_LAUNCH_BY_LOANS = 128 << 10
 # A rank that only sends need not wait for anyone unless it lends, so its loans pay from so many times the usual size.
 _ONE_WAY_FACTOR: int = 16
+# A tree takes so much of a reduction at a time, for which its inner ranks need scratch.
+_LARGEST_PIECE: int = (32 << 20) // c_link.GRAIN * c_link.GRAIN
 
 
 def _largest_for_one_launch(routes: Routes) -> int:
@@ -37,6 +39,7 @@ class Algorithms:
     rank: int
     size: int
     fan: int
+    piece: int
     one_launch_up_to: int
     loans: Loans
     scratch: Scratch
@@ -51,6 +54,7 @@ class Algorithms:
 
     def __init__(self, sequencer: Sequencer) -> None:
         self.sequencer, self.rank, self.size, self.fan = sequencer, sequencer.rank, sequencer.size, FAN
+        self.piece = _LARGEST_PIECE
         self.one_launch_up_to = _largest_for_one_launch(sequencer.routes)
         self.loans, self.scratch, self.batch = sequencer.loans, Scratch(sequencer.gpu), []
 
@@ -146,13 +150,29 @@ class Algorithms:
             self._send(source, root)
             if target is not None:
                 self._combine(target, 0, self.size, 1)
+            self._launch()
         else:
-            totals: Buffer = self._reduce_to_first(source, None)
-            if self.rank == 0:
-                self._send(totals, root)
-            if target is not None:
-                self._receive(target, 0)
-        self._launch()
+            self._reduce_in_pieces(source, target, root, 1)
+
+    def _reduce_in_pieces(self, source: Buffer, target: Buffer | None, first: int, owners: int) -> None:
+        """The `owners` from the `first` on get equal blocks. In place, those land on input that has been read."""
+        start: int
+        owner: int
+        block: int = source.nbytes // owners
+        self.in_place = False
+        for start in range(0, max(source.nbytes, 1), self.piece):
+            end: int = min(start + self.piece, source.nbytes)
+            totals: Buffer = self._reduce_to_first(part_of(source, start, end - start), None)
+            for owner in range(start // block, (end - 1) // block + 1) if block else range(owners):
+                low: int = max(start, owner * block)
+                length: int = min(end, (owner + 1) * block) - low
+                if self.rank == 0:
+                    self._send(part_of(totals, low - start, length), first + owner)
+                if self.rank == first + owner and target is not None:
+                    self._receive(part_of(target, low - owner * block, length), 0)
+                if len(self.batch) >= self.fan:
+                    self._launch()
+            self._launch()
 
     def _shares(self, buffer: Buffer, length: int) -> list[Buffer]:
         rank: int
@@ -170,20 +190,10 @@ class Algorithms:
         self._launch()
 
     def reduce_scatter(self, source: Buffer, target: Buffer) -> None:
-        peer: int
         if self.size <= self.fan:
             self._reduce_blocks(self._shares(source, target.nbytes), target)
-            return
-        blocks: list[Buffer] = self._shares(self._reduce_to_first(source, None), target.nbytes)
-        self.in_place = False
-        if self.rank == 0:
-            self._send(blocks[0], 0)
-        self._receive(target, 0)
-        for peer in range(1, self.size if self.rank == 0 else 0):
-            self._send(blocks[peer], peer)
-            if (peer + 1) % self.fan == 0:
-                self._launch()
-        self._launch()
+        else:
+            self._reduce_in_pieces(source, target, 0, self.size)
 
     def allreduce(self, source: Buffer, target: Buffer) -> None:
         if self.size > self.fan:

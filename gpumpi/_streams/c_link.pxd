@@ -4,6 +4,7 @@ cdef extern from "gpumpi/_device/kernels/link.h" nogil:
     enum: SLOTS, GRAIN, SLOT_PREFIX, ACK_PITCH, MOST_LANES, MOST_PENDING, LINK_THREADS, EVERY_TAG
     enum: AWAITED, OPERAND, RESULT, LEADS, TRAILS, HOLLOW, INLINE_WORDS, SOLO_LOADS, SHARED_BYTES
     enum: TOO_LONG, WRONG_TAG, DISAGREEMENT, OVERLAPPING_LAUNCHES, CLOSED, RANK_FAILED, PROXY_FAILED, OUT_OF_STEP
+    enum: GIVEN_UP, LANE_PARKED, FIRST_SUSPENSION
     enum: MOST_LOANS, MOST_BORROWERS
     ctypedef struct Header:
         pass
@@ -23,6 +24,7 @@ cdef extern from "gpumpi/_device/kernels/link.h" nogil:
     ctypedef struct Wait:
         int peer, tag, sends, collective
         unsigned long long serial
+        i64 time
     ctypedef struct Loan:
         i64 identity, address, size
         char handle[64]
@@ -40,7 +42,8 @@ cdef extern from "gpumpi/_device/kernels/link.h" nogil:
         int shared_words, slot_size, longest, unit, steps, width
         short links, transfers, first_operand, operands, result
         char lane_bits, window_bits, element, operation, sends, receives, lends, solo, result_is_direct, waits
-        unsigned resumes, suspends
+        char hands_on, continues
+        unsigned resumes, suspends, patience
         i64 words[1]
     bint is_regular(const Piece *piece)
     i64 stripe_of(i64 size, int lane_bits)

@@ -4,14 +4,19 @@
 import sys
 from typing import Any
 
+import cython
+from cython.cimports.gpumpi._device import c_ordering
+
 from gpumpi._buffers.arrays import Interchange, Libraries, Library, libraries
 from gpumpi._buffers.buffer import Buffer
 from gpumpi._buffers.interchange import stream_handle
 from gpumpi._buffers.recall import Recall, recall
 from gpumpi._buffers.spec import Specs, specs
+from gpumpi._device.gate import Gate, gate
 from gpumpi._device.gpu import Gpu
 from gpumpi._streams.sequencer import Sequencer
 
+_gate: Gate = gate
 _libraries: Libraries = libraries
 _recall: Recall = recall
 _specs: Specs = specs
@@ -64,11 +69,16 @@ class Call:
         self.stream = _NO_STREAM if self.named is None else stream_handle(self.named)
         if self.others:
             self.others = []
-        self.busy = True
+        self.busy = self.sequencer.in_call = True
+        while _gate.waiters:  # or else such a call would come to wait for this one's kernel
+            with cython.nogil:
+                c_ordering.sched_yield()
         return self.sequencer
 
     def end(self) -> None:
         self.busy, self.named = False, None
+        if self.sequencer is not None:
+            self.sequencer.in_call = False
 
     def describe(self, spec: object, writable: bool) -> Buffer:
         array = _specs.array_of(spec)

@@ -1,8 +1,10 @@
 """Making a queue, waiting for it, and ending it so that nothing spins on."""
 
 import sys
+import threading
 import time
-from collections.abc import Callable, Container, Iterator
+from collections import deque
+from collections.abc import Callable, Container, Generator, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -18,16 +20,30 @@ from gpumpi._device import cuda
 from gpumpi._device.cuda import DeviceError
 from gpumpi._device.gate import gate
 from gpumpi._device.gpu import gpus
-from gpumpi._device.ordering import Ordering, Watch
+from gpumpi._device.ordering import Ordering
+from gpumpi._memory.disposal import disposal
 from gpumpi._streams.call import Call
 from gpumpi._streams.routes import Routes, first_failure
 from gpumpi._streams.sequencer import Sequencer
-from gpumpi._streams.status import CLOSED, QueueError, Status, describe_tag, name_of, waiting_kernels
+from gpumpi._streams.status import CLOSED, GIVEN_UP, RANK_FAILED, QueueError, Status, describe_tag, name_of
+from gpumpi._streams.waiting import waiting_kernels
 
 # In seconds.
 SPIN_FOR, LONGEST_PAUSE = 0.002, 0.01
-# When every rank has made its last call and nothing has moved for so many of the longest pauses, nothing ever will.
+# When every rank has made its last call, and its kernel has run for so many of the longest pauses without anything
+# moving, nothing ever will.
 QUIET_PAUSES = 100
+# What a rank's calls are doing at `Free`. One that stands behind other work on its stream counts as moving.
+IDLE, STUCK, UNSCHEDULED, MOVING = range(4)
+LOCKED_DRIVER = (
+    "A thread of this rank is in a CUDA call that waits for that kernel, and no thread can use the GPU until it "
+    "returns. A kernel's or a library's first use does that, and so does giving memory back to CUDA. Run one step "
+    "with queue.synchronize() after each call first, and set CUDA_MODULE_LOADING=EAGER. queue.abort() ends the wait."
+)
+SHARED_CONNECTIONS = (
+    "Work on other streams may stand behind that kernel in one of CUDA's hardware queues. If the peer needs such "
+    "work, raise CUDA_DEVICE_MAX_CONNECTIONS, or queue that work first."
+)
 
 
 def pauses() -> Iterator[None]:
@@ -40,9 +56,15 @@ def pauses() -> Iterator[None]:
             time.sleep(min(waited / 50, LONGEST_PAUSE))
 
 
-def wait_until(condition: Callable[[], object]) -> None:
+def until(condition: Callable[[], object]) -> Iterator[None]:
+    while not condition():
+        yield
+
+
+def run_together(tasks: list[Iterator[None]]) -> None:
+    """Each yields whenever it has to wait."""
     for _ in pauses():
-        if condition():
+        if not (tasks := [task for task in tasks if next(task, True) is None]):
             return
 
 
@@ -56,6 +78,10 @@ def describe_wait(peer: int, tag: int, sends: bool, collective: bool, serial: in
     return f"a queued {'send to' if sends else 'receive from'} rank {peer} of its queue, with {describe_tag(tag)}"
 
 
+class Abandoned(QueueError):
+    """Its text names the rank."""
+
+
 class Queue:
     """All of a queue but its calls."""
 
@@ -64,7 +90,10 @@ class Queue:
         self.comm = MPI.Intracomm(comm).Dup()
         self.comm.Set_errhandler(MPI.ERRORS_RETURN)
         self.stalled: tuple[Any, float] = None, 0.0
-        self.idle: Watch | None = None
+        self.lock = threading.RLock()  # over its end, which the progress thread and `abort` must not run into
+        self.is_closing, self.quiet_pauses = False, 0
+        self.vote: tuple[MPI.Request, Any] | None = None
+        self.failure: QueueError | None = None
         node = MPI.Intracomm(self.comm.Split_type(MPI.COMM_TYPE_SHARED, self.comm.rank))
         try:
             if reason := first_failure(self.comm, self.open_gpu):
@@ -76,11 +105,11 @@ class Queue:
             raise
         finally:
             node.Free()
-        self.sequencer = Sequencer(self.routes, self.ordering, self.side_stream)
+        self.sequencer = Sequencer(self.routes, self.ordering, self.side_stream, self.first_event)
         if self.sequencer.takes_turns:
             self.sequencer.takes_turns, self.ordering.early = self.has_stream_waits(), False
         self.call = Call(self.sequencer, stream)
-        waiting_kernels.statuses.append(self.status)
+        waiting_kernels.sequencers.append(self.sequencer)
         queues.live.append(self)
 
     def open_gpu(self) -> None:
@@ -90,19 +119,24 @@ class Queue:
         if not cuda.device_count():
             raise DeviceError(cuda.missing_driver() or "there is no GPU")
         self.gpu = gpu = gpus.get(cuda.current_ordinal() or 0)
-        if "advance_links" not in gpu.kernels:
-            gate.pass_through("loading the link kernel")
-            gpu.kernels |= load_kernels(gpu.context, gpu.hardware.architecture, QUEUE_SOURCES)
+        job.warn_of_missing_threads()
+        with gpus.opening:
+            if "advance_links" not in gpu.kernels:
+                gate.pass_through("loading the link kernel")
+                gpu.kernels |= load_kernels(gpu.context, gpu.hardware.architecture, QUEUE_SOURCES)
         self.ordering, self.side_stream, self.status = Ordering(gpu), gpu.context.new_stream(), Status(None)
         self.status.register(gpu)
+        self.first_event = gpu.record(self.side_stream)
 
     def connect(self, node: MPI.Intracomm) -> None:
         try:
             self.routes.connect(node)
         except (DeviceError, RuntimeError):
             self.routes.close_mappings()
+            disposal.run()
             node.Barrier()
             self.free_memory()
+            disposal.run()
             raise
 
     def has_stream_waits(self) -> bool:
@@ -123,7 +157,20 @@ class Queue:
             self.stalled = wait, now
         elif 0 < settings.stall_warning <= now - self.stalled[1]:
             self.stalled = wait, float("inf")
-            warn(f"has waited {settings.stall_warning:g} s on {describe_wait(*wait)}")
+            warn(f"has waited {settings.stall_warning:g} s on {describe_wait(*wait)}{self.local_cause()}")
+
+    def local_cause(self) -> str:
+        with suppress(DeviceError):
+            if self.ordering.is_driver_locked():
+                return f"\ngpumpi: {LOCKED_DRIVER}"
+        has_rivals = job.outstanding or sum(not queue.sequencer.is_idle() for queue in list(queues.live)) > 1
+        return f"\ngpumpi: {SHARED_CONNECTIONS}" if has_rivals else ""
+
+    def look_after(self) -> None:
+        self.warn_of_stall()
+        with self.lock:
+            if not self.is_closing and self.routes.proxy is not None and self.routes.proxy.hears_of_abort():
+                self.status.abort(RANK_FAILED)
 
     def synchronize(self, stream: object) -> None:
         sequencer = self.call.begin(stream)
@@ -145,54 +192,98 @@ class Queue:
                 if not job.threaded:
                     self.warn_of_stall()
         sequencer.forget_finished()
+        if disposal.regions:
+            disposal.run()
         self.status.check(sequencer.rank)
 
-    def settle(self, idle: Watch) -> None:
-        """Collective. Returns when every rank's GPU is idle, or waits for calls that no rank is going to make."""
-        quiet_pauses, before = 0, None
-        for _ in pauses():
-            waits = [queue.status.waits() for queue in queues.live]
-            busy = not idle.is_over()
-            facts = np.array([busy, busy and (waits != before or not any(waits))], np.int64)
-            wait_until(self.comm.Iallreduce(MPI.IN_PLACE, facts, MPI.MAX).Test)
-            quiet_pauses, before = 0 if facts[1] else quiet_pauses + 1, waits
-            if not facts[0] or quiet_pauses > QUIET_PAUSES:
-                return
-            if quiet_pauses:
-                time.sleep(LONGEST_PAUSE)
+    def abort(self, reason: int = GIVEN_UP) -> None:
+        with self.lock:
+            if not self.is_closing:
+                self.sequencer.abort(reason)
 
-    def close(self) -> None:
-        """Collective. Raises a fault that no call has raised yet."""
-        self.idle = idle = self.ordering.watch_device()
-        self.settle(idle)
-        self.call.sequencer = None
-        if waits := self.status.waits():
-            warn(f"has abandoned {describe_wait(*waits[0])}, which never made the matching call")
+    def activity(self, before: tuple[Any, int]) -> int:
+        waits, pulse = self.status.waits(), self.status.pulse()
+        if self.sequencer.is_idle():
+            return IDLE
+        if not waits or waits != before[0]:
+            return MOVING
+        is_asleep = self.sequencer.takes_turns and not self.status.is_woken()
+        return STUCK if pulse != before[1] or is_asleep else UNSCHEDULED
+
+    def settle(self) -> Iterator[None]:
+        """Collective. Until every rank's calls have finished, or wait for calls that no rank is going to make."""
+        before: tuple[Any, int] = None, 0
+        while self.quiet_pauses <= QUIET_PAUSES:
+            if self.vote is None:  # or else Ctrl-C has interrupted an earlier attempt
+                facts = np.array([self.activity(before)], np.int64)
+                before = self.status.waits(), self.status.pulse()
+                self.vote = self.comm.Iallreduce(MPI.IN_PLACE, facts, MPI.MAX), facts
+            yield from until(self.vote[0].Test)
+            worst, self.vote = self.vote[1][0], None
+            if worst == IDLE:
+                return
+            self.quiet_pauses = 0 if worst == MOVING else self.quiet_pauses + (worst == STUCK)
+            resumes_at = time.monotonic() + LONGEST_PAUSE * (worst != MOVING)
+            yield
+            while time.monotonic() < resumes_at:
+                yield
+            if not job.threaded:
+                self.warn_of_stall()
+
+    def note_faults(self) -> None:
         try:
-            self.status.check_fault(self.sequencer.rank)
-        finally:
-            self.status.abort(CLOSED)
-            queues.live.remove(self)
-            wait_until(lambda: idle.is_over() or any(queue.status.waits() for queue in queues.live))
-            if self.routes.proxy is not None:
-                self.routes.proxy.finish()
-            waiting_kernels.statuses.remove(self.status)
-            self.close_mappings()
-            wait_until(self.comm.Ibarrier().Test)
-            self.comm.Free()
-            queues.retired.append(self)
+            (self.status.check_fault if self.status.has_told else self.status.check)(self.sequencer.rank)
+        except QueueError as error:
+            self.failure = self.failure or error
+
+    def finish_calls(self) -> Generator[None, None, None]:
+        """Collective."""
+        sequencer, earlier = self.sequencer, 0
+        self.note_faults()
+        if sequencer.pending and not sequencer.tail.capture:
+            with suppress(QueueError, DeviceError):
+                earlier = sequencer.finish_pending()
+        yield from self.settle()
+        self.note_faults()
+        if waits := self.status.waits():
+            text = f"has abandoned {describe_wait(*waits[0])}, which never made the matching call"
+            if earlier and self.gpu.has_fired(earlier):  # a request that the program has never waited for
+                warn(text)
+            else:
+                self.failure = self.failure or Abandoned(MPI.ERR_PENDING, f"rank {job.rank} {text}")
+        if earlier:
+            self.gpu.spare_events.push(earlier)
+
+    def close(self) -> Iterator[None]:
+        """Collective. It leaves in `failure` what no call has raised yet."""
+        self.call.sequencer = None
+        if not self.is_closing:
+            yield from self.finish_calls()
+        with self.lock:
+            self.is_closing = True
+        self.status.abort(CLOSED)
+        yield from until(lambda: self.sequencer.is_idle() or queues.has_other_waits(self))
+        if self.routes.proxy is not None:
+            yield from until(self.routes.proxy.finish)
+        self.close_mappings()
+        self.vote = self.vote or (self.comm.Ibarrier(), None)
+        yield from until(self.vote[0].Test)
+        queues.live.remove(self)
+        self.comm.Free()
+        queues.retired.append(self)
 
     def close_mappings(self) -> bool:
-        """Unless a graph may still run, or closing might wait for another queue's kernel."""
-        assert self.idle is not None
+        """Unless a kernel or a graph may still run."""
         if self.status.is_released():
             return True
         with suppress(DeviceError):
             self.sequencer.forget_finished()
-        if self.sequencer.graphs or not self.idle.is_over() or not gate.admits(False):
+        if self.sequencer.graphs or not self.sequencer.is_idle():
             return False
+        waiting_kernels.sequencers.remove(self.sequencer)
         self.sequencer.loans.close()
         self.routes.close_mappings()
+        disposal.run()
         self.status.mark_released()
         return True
 
@@ -215,38 +306,51 @@ class Queue:
 class Queues:
     def __init__(self) -> None:
         self.live: list[Queue] = []
-        self.retired: list[Queue] = []
+        self.retired: deque[Queue] = deque()
         progress.chores.append(self.do_chores)
 
     def do_chores(self) -> None:
         for queue in list(self.live):
-            queue.warn_of_stall()
+            queue.look_after()
             queue.sequencer.loans.sweep()
+        self.release_retired()
+
+    def has_other_waits(self, queue: Queue) -> bool:
+        return any(other.status.waits() for other in list(self.live) if other is not queue)
 
     def release_retired(self) -> None:
-        self.retired = [queue for queue in self.retired if not queue.release()]
+        """A thread has a queue to itself while that is off the list."""
+        with suppress(IndexError):
+            for _ in range(len(self.retired)):
+                if not (queue := self.retired.popleft()).release():
+                    self.retired.append(queue)
 
-    def abort(self) -> None:
-        """A rank that is killed while its kernel spins can take an MPS server with it."""
-        for queue in self.live:
-            queue.sequencer.abort_node()
+    def await_aborts(self, aborted: list[Queue]) -> None:
         deadline = time.monotonic() + LONGEST_PAUSE * QUIET_PAUSES
-        statuses = [each for queue in self.live for each in (queue.status, *queue.routes.statuses.values())]
+        statuses = [each for queue in aborted for each in (queue.status, *queue.routes.statuses.values())]
         while any(status.waits() for status in statuses) and time.monotonic() < deadline:
             time.sleep(SPIN_FOR)
 
-    def close_all(self, aborting: bool) -> None:
-        """At the end of the job. Every rank has made its queues in the same order."""
+    def abort(self) -> None:
+        """A rank that is killed while its kernel spins can take an MPS server with it."""
+        for queue in (aborted := list(self.live)):
+            queue.abort(RANK_FAILED)
+        self.await_aborts(aborted)
+
+    def close_all(self, aborting: bool) -> QueueError | None:
+        """At the end of the job, all at once: the ranks' threads may have made them in different orders."""
+        live = list(self.live)
         if aborting or (hasattr(sys, "last_value") and not hasattr(sys, "ps1")):
             self.abort()
-        for queue in list(self.live):
-            if not aborting:
-                try:
-                    queue.close()
-                except QueueError as error:
-                    warn(f"ends with a fault that no call has raised: {error}")
-            elif queue.routes.proxy is not None:
+        for queue in live if aborting else ():
+            if queue.routes.proxy is not None:
                 queue.routes.proxy.quit()
+        run_together([] if aborting else [queue.close() for queue in live])
+        failures = [queue.failure for queue in live if queue.failure is not None]
+        for failure in failures:
+            said = failure if isinstance(failure, Abandoned) else f"rank {job.rank} ends with a fault: {failure}"
+            print(f"gpumpi: {said}", file=sys.stderr, flush=True)
+        return next(iter(failures), None)
 
 
 queues = Queues()

@@ -17,8 +17,9 @@ from cython.cimports.libc.string import memcpy
 from gpumpi._base.counters import Counters, counters
 from gpumpi._buffers.buffer import Buffer
 from gpumpi._core.progress import Progress, progress
-from gpumpi._device.cuda import DeviceError
-from gpumpi._device.gpu import Gpu, Place, gpus
+from gpumpi._device.gate import gate
+from gpumpi._device.gpu import Gpu
+from gpumpi._memory.exports import Allocation, exports
 from gpumpi._memory.mappings import Mapping, Mappings, mappings
 from gpumpi._memory.regions import Region
 from gpumpi._streams.routes import Member, Routes
@@ -29,21 +30,9 @@ _mappings: Mappings = mappings
 _progress: Progress = progress
 # For a lane. With fewer bytes, the wait for a loan's return costs more than the copy.
 _SMALLEST_STRIPE: int = 4096
-_MOST_REFUSED: int = 16384
 # A graph keeps the way that it was captured with, so a capture waits so long for answers: two rounds of chores.
 _PATIENCE_NS: int = 500_000_000
 _PAUSE = 1e-4
-
-
-def _is_freed(address: int, identity: int) -> bool:
-    place: Place = Place()
-    try:
-        gpus.locate(address, place)
-    except DeviceError:
-        return False
-    except BufferError:  # another context's memory lies there now
-        return True
-    return place.allocation_id != identity
 
 
 class Lender:
@@ -121,13 +110,13 @@ class Loans:
     borrowers: dict[int, int]  # by rank, the index on the node
     entries: dict[int, int]  # by allocation
     freed_in: list[int]  # for each entry, the revision
-    refused: set[int]
+    allocations: list[Allocation | None]  # of each entry
     capture: int  # the last that has waited
     deadline: int  # for that one
 
     def __init__(self, routes: Routes) -> None:
         self.gpu, self.status, self.smallest = routes.gpu, routes.status, _SMALLEST_STRIPE * routes.geometry.lanes
-        self.entries, self.freed_in, self.refused = {}, [0] * c_link.MOST_LOANS, set()
+        self.entries, self.freed_in, self.allocations = {}, [0] * c_link.MOST_LOANS, [None] * c_link.MOST_LOANS
         lends: bool = routes.lends and len(routes.members) <= c_link.MOST_BORROWERS
         others = [member for member in routes.members if lends and member.rank != routes.rank]
         self.lenders = [Lender(member, routes.statuses[member.rank], routes.index[routes.rank]) for member in others]
@@ -138,7 +127,7 @@ class Loans:
         if buffer.managed or not buffer.allocation_id or peer not in self.borrowers:
             return 0
         if buffer.allocation_id not in self.entries:
-            if buffer.allocation_id in self.refused or len(self.entries) == c_link.MOST_LOANS:
+            if len(self.entries) == c_link.MOST_LOANS:
                 return 0
             with progress:
                 self._list(buffer)
@@ -147,6 +136,7 @@ class Loans:
         status = cython.cast(cython.pointer(QueueStatus), self.status.address)
         if entry < 0:
             return 0
+        cython.cast(Allocation, self.allocations[entry]).idle_sweeps = 0
         if capture and not status.loans[entry].mapped_at[borrower]:
             self._await_answer(borrower, capture)
         base: int = status.loans[entry].mapped_at[borrower]
@@ -173,21 +163,18 @@ class Loans:
 
     def _list(self, buffer: Buffer) -> None:
         status = cython.cast(cython.pointer(QueueStatus), self.status.address)
-        self._strike_freed()
+        allocation: Allocation = exports.find(buffer) or exports.add(buffer)
+        if not exports.admit(allocation):
+            _counters.fall_back("loan", "an allocation cannot be mapped, so it goes through the rings")
+            return
+        self._strike(False)
         entry: int = self._free_entry()
         if entry < 0:
             return
-        try:
-            handle: bytes = self.gpu.export(buffer.allocation_base)
-        except DeviceError:  # as for stream-ordered pools and virtual memory
-            if len(self.refused) >= _MOST_REFUSED:
-                self.refused.clear()
-            self.refused.add(buffer.allocation_id)
-            _counters.fall_back("loan", "an allocation has no IPC handle, so it goes through the rings")
-            return
+        self.allocations[entry] = allocation
         loan = status.loans + entry
         loan.address, loan.size = buffer.allocation_base, buffer.allocation_size
-        memcpy(loan.handle, cython.cast(cython.p_char, handle), cython.sizeof(loan.handle))
+        memcpy(loan.handle, cython.cast(cython.p_char, allocation.handle), cython.sizeof(loan.handle))
         c_link.release()
         loan.identity, self.entries[buffer.allocation_id] = buffer.allocation_id, entry
         self._revise()
@@ -198,12 +185,14 @@ class Loans:
         status.revision += 1
         return status.revision
 
-    def _strike_freed(self) -> None:
-        """The peers' mappings keep such memory alive. A launch that waits may still be lending it."""
+    def _strike(self, is_quiet: bool) -> None:
+        """Those that are freed, and if no launch or graph can be lending them, those that have no room any more."""
         entry: int
+        allocation: Allocation
         status = cython.cast(cython.pointer(QueueStatus), self.status.address)
         for identity, entry in list(self.entries.items()) if self.entries and not self.status.waits() else []:
-            if _is_freed(status.loans[entry].address, identity):
+            allocation = cython.cast(Allocation, self.allocations[entry])
+            if allocation.look_whether_freed() or (is_quiet and not allocation.is_mappable):
                 del self.entries[identity]
                 status.loans[entry].identity = 0
                 self.freed_in[entry] = self._revise()
@@ -225,9 +214,13 @@ class Loans:
         """For the progress thread, since a program that replays a graph makes no calls."""
         _progress.lock()
         try:
-            self._follow()
-            self._strike_freed()
+            if any(lender.has_news() for lender in self.lenders):
+                gate.look_for_obstacles(True)
+                self._follow()
+            if self.entries:
+                self._strike(gate.admits(False))
         finally:
+            gate.locked = False
             _progress.unlock()
 
     def close(self) -> None:

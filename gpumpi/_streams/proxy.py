@@ -8,25 +8,36 @@ from cython.cimports.gpumpi._streams import c_link
 from cython.cimports.gpumpi._streams.c_link import Carrier
 from mpi4py import MPI
 
+from gpumpi._device.cuda import DeviceError
+from gpumpi._device.gpu import Gpu
 from gpumpi._library.calls import find_symbol, mpi
 from gpumpi._streams.table import Link
+
+_ABORT_TAG: int = 1000  # beyond those of the lanes
 
 
 class Proxy:
     carrier: Carrier
     comm: MPI.Comm
+    gpu: Gpu
+    notices: list[MPI.Request] | None  # of an abort, once they have been sent or can no longer be
+    barrier: MPI.Request | None
     thread: threading.Thread  # one of Python's, since the engine counts those to know whether it is alone in MPI
 
-    def __init__(self, comm: MPI.Comm, status: int, lanes: int, slot_size: int, wakes: bool) -> None:
+    def __init__(self, comm: MPI.Comm, gpu: Gpu, status: int, lanes: int, slot_size: int, wakes: bool) -> None:
         self.carrier.isend, self.carrier.irecv = find_symbol("MPI_Issend"), find_symbol("MPI_Irecv")
         self.carrier.test, self.carrier.cancel = find_symbol("MPI_Test"), find_symbol("MPI_Cancel")
         self.comm, self.carrier.comm, self.carrier.byte = comm, mpi.handle(comm), mpi.byte
-        self.carrier.status, self.carrier.wakes = status, wakes
+        self.gpu, self.carrier.status, self.carrier.wakes = gpu, status, wakes
         self.carrier.lanes, self.carrier.slot_size = lanes, slot_size
         self.thread = threading.Thread(target=self.run, name="gpumpi proxy", daemon=True)
         self.thread.start()
 
     def run(self) -> None:
+        try:
+            self.gpu.adopt_thread()
+        except DeviceError:  # most libraries need no context
+            pass
         with cython.nogil:
             c_link.carry(cython.address(self.carrier))
 
@@ -43,13 +54,23 @@ class Proxy:
         c_link.stop_carrying(cython.address(self.carrier), False)
         self.thread.join()
 
-    def finish(self) -> None:
-        """Collective. A synchronous send is over only once it has been received, so the barrier leaves none behind."""
+    def tell_of_abort(self, ranks: list[int]) -> None:
+        if self.notices is None:
+            self.notices = []
+            self.notices += [self.comm.Issend(b"", rank, _ABORT_TAG) for rank in ranks]
+
+    def hears_of_abort(self) -> bool:
+        return self.notices is None and self.comm.Iprobe(tag=_ABORT_TAG)
+
+    def finish(self) -> bool:
+        """Collective, until it returns True.
+
+        A synchronous send is over only once it has been received, so the barrier leaves none behind.
+        """
         c_link.stop_carrying(cython.address(self.carrier), True)
-        status, barrier = MPI.Status(), None
-        while barrier is None or not barrier.Test():
-            if (message := self.comm.Improbe(status=status)) is not None:
-                message.Recv(bytearray(status.Get_count()))
-            self.thread.join(0.001)
-            if barrier is None and not self.thread.is_alive():
-                barrier = self.comm.Ibarrier()
+        self.notices, status = self.notices or [], MPI.Status()
+        while (message := self.comm.Improbe(status=status)) is not None:
+            message.Recv(bytearray(status.Get_count()))
+        if self.barrier is None and not self.thread.is_alive() and MPI.Request.Testall(self.notices):
+            self.barrier = self.comm.Ibarrier()
+        return self.barrier is not None and self.barrier.Test()

@@ -17,6 +17,7 @@ from gpumpi._core.job import job
 from gpumpi._device.cuda import DeviceError
 from gpumpi._device.gpu import Gpu, PieceList
 from gpumpi._memory import regions
+from gpumpi._memory.disposal import disposal
 from gpumpi._memory.regions import Region
 from gpumpi._p2p.neighbours import LOST_DATA, pattern_of
 from gpumpi._p2p.peers import peers
@@ -28,7 +29,7 @@ from gpumpi._streams.table import GRAIN, MOST_LANES, SLOTS, Geometry, Link
 SHAPES = {"p2p": (MOST_LANES, 16 * GRAIN), "shared": (16, 16 * GRAIN), "proxy": (4, 40 * GRAIN)}
 # The slots shrink so that a rank's rings for messages take no more, and those for collectives as much again.
 RING_BUDGET = 12 * MIB
-PATTERN_SIZE = 4096  # which the smallest ring can hold
+PATTERN_SIZE = 4096  # of which the smallest ring can hold three
 PATTERN = np.frombuffer(pattern_of(0), np.uint8, PATTERN_SIZE)
 
 
@@ -103,7 +104,7 @@ class Routes:
             raise DeviceError(f"a rank could not get memory for the queue: {reason}")
         if self.uses_proxy:
             lanes, slot_size = self.geometry.lanes, self.geometry.slot_size
-            self.proxy = Proxy(self.comm, self.status.address, lanes, slot_size, self.rank in self.waiters)
+            self.proxy = Proxy(self.comm, self.gpu, self.status.address, lanes, slot_size, self.rank in self.waiters)
 
     def geometry_for(self, route: str) -> Geometry:
         """The same on every rank, for a reduction takes the same fragment from each link."""
@@ -125,8 +126,10 @@ class Routes:
                     return route
                 counters.fall_back(f"queue by {route}", reason)
                 self.close_mappings()
+                disposal.run()
                 node.Barrier()
                 self.free_memory()
+                disposal.run()
         return "proxy"
 
     def open_statuses(self) -> None:
@@ -166,7 +169,7 @@ class Routes:
 
         steps = [make, open_others]
         if route == "p2p" and len({member.gpu for member in self.members}) > 1:
-            steps += [self.write_patterns, self.check_patterns]
+            steps += [self.place_patterns, self.copy_patterns, self.check_patterns]
         return next(filter(None, (first_failure(node, step) for step in steps)), None)
 
     def unit(self, owner: int, other: int, collective: bool) -> int:
@@ -176,24 +179,32 @@ class Routes:
         index = self.index[other] - (self.index[other] > self.index[owner])
         return self.arenas[owner].address + (2 * index + collective) * self.geometry.link_bytes
 
-    def write_patterns(self) -> None:
-        """A handle may open though a kernel's stores through it go astray."""
+    def pattern_at(self, owner: int, other: int, place: int) -> int:
+        """A ring holds the owner's own pattern, one that the other rank writes, and one that the owner reads."""
+        return self.unit(owner, other, False) + self.geometry.header_bytes + place * PATTERN_SIZE
+
+    def place_patterns(self) -> None:
+        for other in self.statuses:
+            self.gpu.copy_and_wait(self.pattern_at(self.rank, other, 0), PATTERN.ctypes.data, PATTERN_SIZE)
+
+    def copy_patterns(self) -> None:
+        """A handle may open though a kernel's stores or loads through it go astray."""
         gpu, pieces, source = self.gpu, PieceList(), Buffer()
         for other in self.statuses:
-            source.set_contiguous(self.unit(self.rank, other, True) + self.geometry.header_bytes, PATTERN_SIZE)
-            gpu.copy_and_wait(source.address, PATTERN.ctypes.data, PATTERN_SIZE)
-            source.append_to(
-                pieces, 0, PATTERN_SIZE, self.unit(other, self.rank, False) + self.geometry.header_bytes, True
-            )
+            for owner, target, place in (
+                ((self.rank, other), (other, self.rank), 1),
+                ((other, self.rank), (self.rank, other), 2),
+            ):
+                source.set_contiguous(self.pattern_at(*owner, 0), PATTERN_SIZE)
+                source.append_to(pieces, 0, PATTERN_SIZE, self.pattern_at(*target, place), True)
         gpu.launch(pieces, gpu.service_stream, 0, 0, 0)
         gpu.synchronize(gpu.service_stream)
 
     def check_patterns(self) -> None:
-        found = np.empty(PATTERN_SIZE, np.uint8)
+        found = np.empty((2, PATTERN_SIZE), np.uint8)
         for other in self.statuses:
-            address = self.unit(self.rank, other, False) + self.geometry.header_bytes
-            self.gpu.copy_and_wait(found.ctypes.data, address, PATTERN_SIZE)
-            if not np.array_equal(found, PATTERN):
+            self.gpu.copy_and_wait(found.ctypes.data, self.pattern_at(self.rank, other, 1), found.size)
+            if (found != PATTERN).any():
                 raise DeviceError(LOST_DATA)
 
     def make_own_memory(self) -> None:
@@ -227,9 +238,9 @@ class Routes:
         while self.arenas:
             rank, arena = self.arenas.popitem()
             if rank != self.rank:
-                arena.close()
+                disposal.regions.append(arena)
 
     def free_memory(self) -> None:
         """Only once the other ranks have closed their mappings."""
-        while self.owned:
-            self.owned.pop().close()
+        disposal.regions += self.owned
+        self.owned = []

@@ -5,7 +5,7 @@ import re
 from collections import deque
 
 import cython
-from cython.cimports.gpumpi._base.c_task import nanoseconds
+from cython.cimports.gpumpi._base.c_task import bit_length, nanoseconds
 from cython.cimports.gpumpi._streams import c_link
 from cython.cimports.gpumpi._streams.c_link import LinkOrder
 from cython.cimports.libc.string import memcmp
@@ -29,6 +29,13 @@ _counters: Counters = counters
 _TOO_SHORT_FOR_A_LAUNCH: int = 3000
 _ELEMENT_SIZES: list[int] = [int(re.findall(r"\d+", name)[0]) + 4 * name.endswith("pair") for name in ELEMENTS]
 _MOST_TRIES: int = 256
+# In idle rounds of about a microsecond. One block takes about one for so many bytes, so the keeper's work is a fraction
+# of the wait that has led to it.
+_PATIENCE: int = 4096
+_BYTES_FOR_A_ROUND: int = 8192
+# From here on a second launch costs a few percent at most, and so the first can park its lanes soon.
+_HANDED_ON_FROM: int = 16 << 20
+_SHORT_PATIENCE: int = 128
 _MOST_PENDING: int = c_link.MOST_PENDING
 _MOST_PENDING_LINKS: int = 128  # with a collective's, their windows just fit a block's shared memory
 
@@ -44,7 +51,7 @@ class Tail:
 
 
 class Scratch:
-    """Device memory that successive launches use. What it outgrows may still be in use, so that is kept."""
+    """Device memory that successive launches use. What it outgrows may still be in use, so it keeps that too."""
 
     gpu: Gpu
     slots: list[Slot]
@@ -55,7 +62,7 @@ class Scratch:
     def address(self, nbytes: int) -> int:
         if not self.slots or self.slots[-1].size < nbytes:
             with progress:
-                self.slots.append(pools.scratch(nbytes, self.gpu))
+                self.slots.append(pools.for_kernel(1 << bit_length(max(nbytes, 1) - 1), self.gpu))
         return self.slots[-1].address
 
     def __del__(self) -> None:
@@ -78,6 +85,9 @@ class Sequencer:
     reducing_kernel: int
     lane_memory: int
     takes_turns: bool
+    patience: int
+    handed_on_from: int
+    in_call: bool
     side_stream: int
     links: dict[object, Link]
     table: Table
@@ -92,16 +102,27 @@ class Sequencer:
     graphs: list[tuple[Watch, list[object]]]
     used: deque[tuple[int, object]]  # by launches that may not have run yet, each with an event
 
-    def __init__(self, routes: Routes, ordering: Ordering, side_stream: int) -> None:
+    def __init__(self, routes: Routes, ordering: Ordering, side_stream: int, first_event: int) -> None:
         self.routes, self.rank, self.size, self.gpu = routes, routes.rank, routes.size, routes.gpu
         self.status, self.proxy, self.lane_memory = routes.status, routes.proxy, routes.lane_memory
         self.ordering, self.side_stream, self.kernel = ordering, side_stream, self.gpu.kernels["advance_links"]
         self.reducing_kernel = self.gpu.kernels["reduce_links"]
         self.takes_turns, self.loans = routes.rank in routes.waiters, Loans(routes)
-        self.table, self.table_memory, self.uploaded = Table(routes.geometry), Scratch(self.gpu), b""
+        self.table, self.table_memory, self.uploaded = Table(routes.geometry, self.rank), Scratch(self.gpu), b""
         self.links, self.pending, self.graphs, self.used = {}, [], [], deque()
         self.running, self.captured = Tail(), Tail()
-        self.running.stream, self.tail = -1, self.running
+        self.running.event, self.running.stream, self.tail = first_event, -1, self.running
+        self.patience, self.handed_on_from = _PATIENCE, _HANDED_ON_FROM
+
+    def is_idle(self) -> bool:
+        """Whether all calls and all launches of graphs so far have finished."""
+        try:
+            return self.gpu.has_fired(self.running.event)
+        except DeviceError:  # then nothing runs any more
+            return True
+
+    def has_graphs(self) -> bool:
+        return not all(watch.is_over() for watch, _ in self.graphs)
 
     def link(self, peer: int, sends: bool, collective: bool) -> Link:
         key: object = 4 * peer + 2 * collective + sends
@@ -110,7 +131,7 @@ class Sequencer:
             link = self.links[key] = self.routes.new_link(peer, sends, collective)
         return link
 
-    def _cross_to(self, capture: int) -> None:
+    def _cross_to(self, capture: int, stream: int) -> None:
         posting: Posting
         if self.pending and not self.tail.capture:
             raise RuntimeError("wait for the queue's pending requests before capturing its calls")
@@ -122,6 +143,8 @@ class Sequencer:
         if capture and capture != self.captured.capture:
             self.forget_finished()
             self.graphs.append((self.ordering.watch_graph(), []))
+            self.ordering.wait(stream, self.running.event, True)
+            self.ordering.look_at(stream)
             self.captured.capture, self.captured.stream = capture, -1
         self.tail = self.captured if capture else self.running
 
@@ -129,10 +152,11 @@ class Sequencer:
         self.status.check(self.rank)
         self.ordering.look_at(stream)
         if self.ordering.capture.identity != self.tail.capture:
-            self._cross_to(self.ordering.capture.identity)
+            self._cross_to(self.ordering.capture.identity, stream)
         self.stream = stream
-        if self.tail.stream != self.ordering.capture.stream and self.tail.stream != -1:
-            self.ordering.wait(stream, self.tail.event)
+        is_elsewhere: bool = self.tail.stream != self.ordering.capture.stream and self.tail.stream != -1
+        if is_elsewhere or (self.graphs and not self.tail.capture):
+            self.ordering.wait(stream, self.tail.event, False)
 
     def leave(self) -> None:
         tail: Tail = self.tail
@@ -175,14 +199,14 @@ class Sequencer:
     def launch_beside(self) -> None:
         """Behind the queue's last call, and beside what the program has queued since."""
         stream: int = self.stream
-        self.ordering.wait(self.side_stream, self.tail.event)
+        self.ordering.wait(self.side_stream, self.tail.event, False)
         self.stream = self.side_stream
         try:
             self.launch([], 0, 0)
         finally:
             self.stream = stream
             self.ordering.record(self.tail.event, self.side_stream)
-            self.ordering.wait(stream, self.tail.event)
+            self.ordering.wait(stream, self.tail.event, False)
         _counters.overlapped_launches += 1
 
     def launch(self, awaited: list[Posting], element: int, operation: int) -> None:
@@ -199,6 +223,8 @@ class Sequencer:
                 self._launch_once(postings, element, operation, False, True)
                 self.ordering.await_word(self.stream, self.status.wake_word())
             self._launch_once(postings, element, operation, True, len(unfinished) > 0)
+            if self.tail.capture:
+                self.ordering.record_in_graph(self.running.event, self.stream)
         except (DeviceError, MemoryError):
             self._fail()
             raise
@@ -213,6 +239,19 @@ class Sequencer:
         """Lets the pending requests do what they can without waiting."""
         self._launch_once(self.pending, 0, 0, False, True)
 
+    def finish_pending(self) -> int:
+        """Awaits the requests that the program has not, since a peer may. Returns an event for the earlier calls."""
+        posting: Posting
+        self.enter(self.side_stream)
+        before: int = self.gpu.record(self.side_stream)
+        pending: list[Posting] = self.pending
+        for posting in pending:
+            posting.roles = c_link.AWAITED
+        self.launch([], 0, 0)
+        self.keep(pending)
+        self.leave()
+        return before
+
     def _fail(self) -> None:
         """A failed capture runs nothing. Otherwise the peers would wait for a launch that never comes."""
         posting: Posting
@@ -220,11 +259,17 @@ class Sequencer:
             posting.pending = False
         self.pending, self.suspended = [], 0
         if not self.tail.capture:
-            self.abort_node()
+            self.abort(RANK_FAILED)
 
-    def abort_node(self) -> None:
-        for status in (self.status, *self.routes.statuses.values()):
+    def abort(self, reason: int) -> None:
+        """The other ranks hear of it first, since they may be reading an array that the program is about to change."""
+        for status in list(self.routes.statuses.values()):
             status.abort(RANK_FAILED)
+        self.status.has_told = True
+        self.status.abort(reason)
+        if self.proxy is not None:
+            others = [rank for rank in range(self.size) if rank != self.rank and rank not in self.routes.statuses]
+            self.proxy.tell_of_abort(others)
 
     def _tries(self, postings: list[Posting]) -> int:
         """A kernel that spins keeps a GPU from the ranks that take turns with it, for all of its time slice.
@@ -249,16 +294,27 @@ class Sequencer:
         order = cython.cast(cython.pointer(LinkOrder), table.order)
         order.status, order.lane_memory = self.status.address, self.lane_memory
         order.element, order.operation = element, operation
-        number: int = 2 + table.serial % (1 << 31) if suspends else 0
+        number: int = c_link.FIRST_SUSPENSION + table.serial % (1 << 31) if suspends else 0
         order.waits, order.resumes, order.suspends = waits, self.suspended, number
         if table.nbytes > 8 * c_link.INLINE_WORDS:
             order.table = self._place_for_graph() if self.tail.capture else self._place_in_stream_order()
         kernel: int = self.reducing_kernel if order.operands else self.kernel
-        self.ordering.launch(kernel, table.geometry.lanes, table.threads, table.shared_bytes, table.order, self.stream)
+        patience: int = min(self.patience + table.awaited_bytes // _BYTES_FOR_A_ROUND, 1 << 30)
+        if waits and table.awaited_bytes >= self.handed_on_from:
+            order.hands_on, order.patience = True, min(_SHORT_PATIENCE, patience)
+            self._launch_kernel(kernel)
+            order.hands_on, order.continues, order.resumes = False, True, c_link.LANE_PARKED
+            order.steps = order.solo = 0
+        order.patience = patience
+        self._launch_kernel(kernel)
         self.suspended = number
         _counters.queue_launches += 1
         if self.proxy is not None:
             self.proxy.rouse()
+
+    def _launch_kernel(self, kernel: int) -> None:
+        table: Table = self.table
+        self.ordering.launch(kernel, table.geometry.lanes, table.threads, table.shared_bytes, table.order, self.stream)
 
     def _place_for_graph(self) -> int:
         memory: Scratch = Scratch(self.gpu)
@@ -293,6 +349,6 @@ class Sequencer:
         self.graphs = [graph for graph in self.graphs if not graph[0].is_over()]
 
     def give_back_events(self) -> None:
-        for event in (self.running.event, self.captured.event):
+        for event in (self.running.event, self.captured.event, self.ordering.probe_event):
             if event:
                 self.gpu.spare_events.push(event)

@@ -5,19 +5,23 @@ import cython
 from cython.cimports.gpumpi._base.c_task import address_of
 from cython.cimports.gpumpi._streams import c_link
 from cython.cimports.gpumpi._streams.c_link import QueueStatus
+from cython.cimports.libc.stdlib import calloc
 from mpi4py import MPI
 
-from gpumpi._device.gate import Holder, gate
 from gpumpi._device.gpu import Gpu
 from gpumpi._memory import regions
+from gpumpi._memory.disposal import disposal
 from gpumpi._memory.regions import Region
 
-CLOSED, RANK_FAILED = c_link.CLOSED, c_link.RANK_FAILED
+CLOSED, RANK_FAILED, GIVEN_UP = c_link.CLOSED, c_link.RANK_FAILED, c_link.GIVEN_UP
+# Stands in for the memory of a closed status, at which another thread may be looking just then.
+_GONE: int = cython.cast(cython.longlong, calloc(1, cython.sizeof(QueueStatus)))
 # A collective's tag holds its place in this list, and a digest of its root, its element type and its operation.
 COLLECTIVES = ("Barrier", "Bcast", "Reduce", "Allreduce", "Reduce_scatter_block", "Allgather(v)", "Alltoall(v)", "")
 ABORTS = {
     c_link.CLOSED: "the queue has been freed",
-    c_link.RANK_FAILED: "a rank of the queue has failed, so its calls have been abandoned",
+    c_link.RANK_FAILED: "a rank of the queue has failed or has aborted it, so its calls have been abandoned",
+    c_link.GIVEN_UP: "the queue has been aborted",
     c_link.PROXY_FAILED: "the MPI library has failed to carry the queue's messages",
     c_link.OUT_OF_STEP: "the ranks have disagreed on a collective, and may be out of step: free the queue",
 }
@@ -48,6 +52,7 @@ def describe_tag(tag: int) -> str:
 class Status:
     region: Region | None
     address: int
+    has_told: bool  # the program of the abort
 
     def __init__(self, handle: bytes | None) -> None:
         """With a handle it is another rank's."""
@@ -80,16 +85,31 @@ class Status:
     def waits(self) -> list[tuple[int, int, bool, bool, int]]:
         """Of the lanes that have stood still for a moment: the peer, the tag, the kind of link, and a serial."""
         found = []
-        for lane in range(0 if self.region is None else c_link.MOST_LANES):
+        for lane in range(c_link.MOST_LANES):
             wait = cython.cast(cython.pointer(QueueStatus), self.address).waits[lane]
             if wait.serial:
                 found.append((wait.peer, wait.tag, wait.sends != 0, wait.collective != 0, wait.serial))
         return found
 
+    def pulse(self) -> int:
+        """It changes for as long as a waiting kernel is running."""
+        lane: int
+        times: int = 0
+        for lane in range(c_link.MOST_LANES):
+            times ^= cython.cast(cython.pointer(QueueStatus), self.address).waits[lane].time
+        return times
+
+    def is_woken(self) -> bool:
+        return cython.cast(cython.pointer(QueueStatus), self.address).wake != 0
+
+    def is_aborted(self) -> bool:
+        return cython.cast(cython.pointer(QueueStatus), self.address).abort != 0
+
     def check(self, rank: int) -> None:
         """Raises a fault once, and an abort every time."""
         self.check_fault(rank)
         if reason := cython.cast(cython.pointer(QueueStatus), self.address).abort:
+            self.has_told = True
             raise QueueError(MPI.ERR_OTHER, ABORTS[reason])
 
     def check_fault(self, rank: int) -> None:
@@ -98,6 +118,7 @@ class Status:
             error = self._describe_fault(rank)
             if status.fault == c_link.DISAGREEMENT:  # another size may have taken another number of launches
                 self.abort(c_link.OUT_OF_STEP)
+                self.has_told = True
             status.fault = 0
             raise error
 
@@ -123,31 +144,11 @@ class Status:
         return QueueError(
             MPI.ERR_PENDING,
             f"a call of rank {rank}'s queue was skipped, since another was still unfinished: launch a graph only "
-            "behind the queue's other calls and graphs, and only when none of its requests is pending",
+            "when none of the queue's requests is pending",
         )
 
     def close(self) -> None:
         region: Region | None = self.region
-        self.region = None
+        self.region, self.address = None, _GONE
         if region is not None:
-            region.close()
-
-
-class WaitingKernels(Holder):
-    """A call that cannot be put off is let through: allocating and registering do not wait for a running kernel."""
-
-    statuses: list[Status]
-
-    def __init__(self) -> None:
-        self.statuses = []
-
-    def gives_way(self, urgent: bool) -> bool:
-        status: Status
-        waiting: bool = False
-        for status in self.statuses:
-            waiting |= not urgent and len(status.waits()) > 0
-        return not waiting
-
-
-waiting_kernels = WaitingKernels()
-gate.holders.append(waiting_kernels)
+            disposal.regions.append(region)

@@ -88,6 +88,8 @@ class Table:
     words: int  # and of its table
     nbytes: int  # of the table
     shared_bytes: int
+    awaited_bytes: int  # to and from other ranks
+    rank: int
     parts: PieceList
     serial: int
     link_count: int
@@ -95,8 +97,8 @@ class Table:
     all_are_short: bool  # enough for a warp each
     has_runs: bool  # a part refers to a table of runs
 
-    def __init__(self, geometry: Geometry) -> None:
-        self.geometry, self.parts = geometry, PieceList()
+    def __init__(self, geometry: Geometry, rank: int) -> None:
+        self.geometry, self.rank, self.parts = geometry, rank, PieceList()
 
     def __dealloc__(self) -> None:
         c_task.free_words(cython.address(self.memory))
@@ -112,7 +114,7 @@ class Table:
         link: Link
         posting: Posting
         self.serial += 1
-        self.link_count = 0
+        self.link_count = self.awaited_bytes = 0
         for posting in postings:
             link = posting.link
             if link.table_serial != self.serial:
@@ -121,6 +123,7 @@ class Table:
                 link.takes_every_tag = posting.tag == c_link.EVERY_TAG
                 self.link_count += 1
             link.end.count += 1
+            self.awaited_bytes += posting.nbytes if posting.roles & c_link.AWAITED and link.end.peer != self.rank else 0
             link.end.mixes_tags |= link.takes_every_tag != (posting.tag == c_link.EVERY_TAG)
             posting.position = link.end.fragments
             link.end.fragments = min(link.end.fragments + self.geometry.fragments(posting.nbytes), 1 << 30)

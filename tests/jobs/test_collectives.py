@@ -36,6 +36,27 @@ def test_sums_are_taken_in_rank_order(run, ranks):
     assert json.loads(run(EVERY_KIND, ranks=ranks).stdout) == [[0, 4]] * ranks
 
 
+@pytest.mark.emulated
+def test_more_peers_than_a_round_posts_receives_for(run, long):
+    if not long:
+        pytest.skip("needs --long")
+    program = """
+        size, rank, counts = comm.size, comm.rank, support.Counts()
+        inputs = numpy.arange(size * size * 300).reshape(size, size, 300)
+        source, target = support.device(inputs[rank]), support.blank((size, 300), dtype=int)
+        for call, part, expected in [
+            (comm.Alltoall, source, inputs[:, rank]),
+            (comm.Allgather, source[0], inputs[:, 0]),
+            (comm.Allreduce, source, inputs.sum(0)),
+        ]:
+            call(part, target)
+            support.assert_holds(target, expected)
+        report(counts["collectives", "exchange"] + counts["collectives", "shares"])
+    """
+    env = {"GPUMPI_PROTOCOLS": "eager,staged", "GPUMPI_COLLECTIVES": "gpu", "GPUMPI_STALL_WARNING": 0}
+    assert json.loads(run(program, ranks=130, env=env, timeout=3000).stdout) == [3] * 130
+
+
 def test_reduction_over_a_tree_of_three_levels(run, long):
     if not long:
         pytest.skip("needs --long")
@@ -58,7 +79,7 @@ def test_reduction_over_a_tree_of_three_levels(run, long):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("fault", [{"EMULATOR_PEER_ACCESS": 0}, {"EMULATOR_LOSSY_PEERS": 1}, {}])
+@pytest.mark.parametrize("fault", [{"EMULATOR_PEER_ACCESS": 0}, {"EMULATOR_LOSSY_PEERS": 2}, {}])
 def test_gpus_whose_copies_cannot_be_trusted_are_not_mapped(run, fault):
     program = """
         array, counts = support.device(numpy.ones(9)), support.Counts()

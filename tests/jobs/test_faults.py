@@ -200,21 +200,24 @@ def test_forked_child_and_then_a_killed_rank(run):
 
 
 @emulated
-def test_forked_child_does_not_allocate_its_parents_pinned_memory(run):
+def test_forked_child_has_its_own_copy_of_pinned_arrays(run):
     source = """
         cupy.cuda.Device(0).use()
-        gpumpi.empty_pinned(100)
+        earlier = gpumpi.empty_pinned(100)
+        earlier[:] = 3
         reader, writer = os.pipe()
         if not (child := os.fork()):
             os.read(reader, 1)
-            gpumpi.empty_pinned(100)[:] = 2
-            os._exit(0)
-        mine = gpumpi.empty_pinned(100)
-        mine[:] = 1
+            is_unchanged = (earlier == 3).all()
+            gpumpi.empty_pinned(100)[:] = earlier[:] = 5
+            del earlier
+            os._exit(not is_unchanged)
+        later = gpumpi.empty_pinned(100)
+        later[:], earlier[:] = 1, 4
         os.write(writer, b"!")
-        report([os.waitpid(child, 0)[1], mine.max()])
+        report([os.waitpid(child, 0)[1], later.max(), earlier.min(), earlier.max()])
     """
-    assert json.loads(run(source, ranks=1, timeout=20).stdout) == [[0, 1]]
+    assert json.loads(run(source, ranks=1, timeout=20).stdout) == [[0, 1, 4, 4]]
 
 
 @emulated
@@ -290,7 +293,11 @@ def test_one_rank_without_thread_multiple(run):
         comm.Barrier()
         report(gpumpi.stats())
     """
-    assert [protocols_in(stats) for stats in json.loads(run(source, first).stdout)] == [{"eager"}] * 2
+    job = run(source, first)
+    for stats in json.loads(job.stdout):
+        assert protocols_in(stats) == {"eager"}
+        assert stats["fallbacks"]["every quick path: a rank lacks MPI_THREAD_MULTIPLE"] == 1
+    assert job.stderr.count("mpi4py.rc.threads") == job.stderr.count("MV2_ENABLE_AFFINITY=0") == 2
 
 
 @emulated

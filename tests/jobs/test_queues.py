@@ -8,7 +8,7 @@ import pytest
 from tests.launching import ROOT, is_hydra
 
 emulated = pytest.mark.emulated
-FILES = ["test_queued_messages.py", "test_queued_collectives.py", "test_queue_faults.py"]
+FILES = ["test_queued_messages.py", "test_queued_collectives.py", "test_queue_faults.py", "test_queue_waits.py"]
 PROXY = {"GPUMPI_PROTOCOLS": "eager,staged"}
 EXCHANGE = """
     queue = gpumpi.on_stream(comm)
@@ -50,6 +50,7 @@ def test_nodes_of_unequal_size(run, launch, long):
         ({"GPUMPI_PROTOCOLS": "eager"}, "proxy"),
         pytest.param({"EMULATOR_OWN_GPUS": 1, "EMULATOR_PEER_ACCESS": 0}, "shared", marks=emulated),
         pytest.param({"EMULATOR_OWN_GPUS": 1, "EMULATOR_LOSSY_PEERS": 1}, "shared", marks=emulated),
+        pytest.param({"EMULATOR_OWN_GPUS": 1, "EMULATOR_LOSSY_PEERS": 2}, "shared", marks=emulated),
         pytest.param({"EMULATOR_FAIL": "cuStreamWaitValue32+"}, "p2p", marks=emulated),
     ],
 )
@@ -114,6 +115,90 @@ def test_peer_that_never_comes(run, env):
         f"gpumpi: rank 0 has waited 0.2 s on {wait}",
         f"gpumpi: rank 0 has abandoned {wait}, which never made the matching call",
     ]
+
+
+@pytest.mark.parametrize("connections", [None, 1])
+def test_stall_warning_names_a_local_cause_and_abort_ends_the_wait(run, connections):
+    program = """
+        import threading
+        queue, junk, array = gpumpi.on_stream(comm), support.unpooled(1 << 20), support.blank(support.LARGE)
+        support.warm_up(comm)
+        if comm.rank == 0:
+            request = comm.Irecv(array, 1)
+            queue.Recv(support.blank(9), 1, stream=support.side_stream())
+            threading.Timer(1.2, queue.abort).start()
+            if "CUDA_DEVICE_MAX_CONNECTIONS" not in os.environ:
+                del junk
+            request.Wait()
+            support.assert_holds(array, support.pattern(array.size))
+        else:
+            time.sleep(1)
+            comm.Send(support.device(support.pattern(array.size)), 0)
+        try:
+            support.until(lambda: queue.synchronize())
+        except gpumpi.QueueError as error:
+            report("aborted" in str(error))
+    """
+    env = {"GPUMPI_STALL_WARNING": 0.2, "EMULATOR_MPS": 1} | ({"CUDA_DEVICE_MAX_CONNECTIONS": 1} if connections else {})
+    job = run(program, env=env)
+    assert json.loads(job.stdout) == [True] * 2
+    assert ("raise CUDA_DEVICE_MAX_CONNECTIONS" if connections else "CUDA_MODULE_LOADING=EAGER") in job.stderr
+
+
+def test_queues_that_threads_made_in_different_orders_end_with_the_job(run):
+    program = """
+        from gpumpi._streams.lifetime import queues
+        arrays = [support.device(numpy.ones(9)) for _ in range(3)]
+        for array in arrays:
+            gpumpi.on_stream(comm).Allreduce(MPI.IN_PLACE, array)
+        if comm.rank:
+            queues.live.reverse()
+        else:
+            gpumpi.on_stream(MPI.COMM_SELF).Recv(support.blank(9), 0, 5)
+        try:
+            MPI.Finalize()
+        except gpumpi.QueueError as error:
+            assert "tag 5" in str(error)
+            print("raised")
+        assert all((array.get() == 2).all() for array in arrays)
+    """
+    assert run(program).stdout == "raised\n"
+
+
+@emulated
+def test_proxy_thread_has_a_context(run):
+    program = """
+        import threading, emulated_driver
+        contexts, run = [], threading.Thread.run
+
+        def run_and_look(thread):
+            run(thread)
+            contexts.append(emulated_driver.fetch("cuCtxGetCurrent"))
+
+        threading.Thread.run = run_and_look
+        gpumpi.on_stream(comm).Free()
+        report(contexts == [emulated_driver.fetch("cuCtxGetCurrent")] != [0])
+    """
+    assert json.loads(run(program, env=PROXY).stdout) == [True] * 2
+
+
+@pytest.mark.gpu
+def test_array_that_pytorch_allocates_in_a_capture_from_cudas_pool(run):
+    pytest.importorskip("torch")
+    program = """
+        import torch
+        queue, result, graph = gpumpi.on_stream(comm), torch.ones(5000, device="cuda"), torch.cuda.CUDAGraph()
+        result.copy_(result * 2), torch.cuda.synchronize()
+        with torch.cuda.graph(graph):
+            queue.Allreduce(MPI.IN_PLACE, doubled := result * 2)
+            result.copy_(doubled)
+            del doubled
+        for _ in range(2):
+            graph.replay()
+        report(result.unique().tolist())
+    """
+    job = run(program, env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"})
+    assert json.loads(job.stdout) == [[32]] * 2
 
 
 def test_exception_on_one_rank_ends_the_waits_of_its_node(run):

@@ -24,14 +24,14 @@ def test_memory_error_in_the_progress_thread_fails_one_operation(run, victim):
         # Its chunks need bounce buffers, but the receive itself needs no landing buffer that could serve as one.
         array = numpy.zeros((size >> 10, 2048), "u1")[:, :1024] if comm.rank else support.blank(size)
         exchange("staged")
-        pools.pinned.drop_idle()
+        pools.pinned.drop_idle(0)
         pools.pinned.limit = 0
         real, outcome = regions.pageable_region, None
         if comm.rank == 1:
             request = comm.Irecv(array, 0)
         if comm.rank == {victim}:
             regions.pageable_region = exhausted
-            pools.pageable.drop_idle()
+            pools.pageable.drop_idle(0)
         comm.Barrier()
         if comm.rank == 0:
             request = comm.Isend(array, 1)
@@ -78,7 +78,7 @@ def test_exception_that_belongs_to_no_operation_does_not_end_the_progress_thread
 
 
 @emulated
-@pytest.mark.parametrize("lossy", [0, 1])
+@pytest.mark.parametrize("lossy", [0, 1, 2], ids=["sound", "loses-reads", "loses-writes"])
 def test_each_pair_of_gpus_is_checked_once_with_real_bytes(run, lossy):
     source = """
         for size in (support.LARGE, 20_000, support.LARGE):
@@ -88,7 +88,7 @@ def test_each_pair_of_gpus_is_checked_once_with_real_bytes(run, lossy):
     """
     for stats, checks in json.loads(run(source, env=OWN_GPUS | {"EMULATOR_LOSSY_PEERS": lossy}).stdout):
         assert (checks, stats["sent"]["shared" if lossy else "p2p"]["messages"]) == (1, 6)
-        assert any("lose data" in reason for reason in stats["fallbacks"]) == lossy
+        assert any("lose data" in reason for reason in stats["fallbacks"]) == bool(lossy)
 
 
 @emulated
@@ -191,9 +191,12 @@ def test_the_progress_thread_never_queries_the_default_stream(run):
     """A capture may begin between any two of its calls, and such a query would then spoil it."""
     source = """
         import emulated_driver
-        exchange("p2p")
-        exchange("p2p")
+        array = support.unpooled(support.LARGE)
+        for _ in range(2):
+            comm.Sendrecv(array, peer, 0, support.blank(array.size), peer)
         queries, mapped = emulated_driver.calls("cuStreamQuery"), gpumpi.stats()["mappings"]["open"]
+        comm.Barrier()
+        del array
         support.until(lambda: gpumpi.stats()["mappings"]["open"] < mapped)
         report(emulated_driver.calls("cuStreamQuery") - queries)
     """

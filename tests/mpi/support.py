@@ -17,8 +17,8 @@ import gpumpi
 from gpumpi import MPI
 from gpumpi._base.settings import settings
 from gpumpi._core.job import job
+from gpumpi._device.gate import Holder, gate
 from gpumpi._library.awareness import cuda_support
-from gpumpi._memory.mappings import mappings
 
 EMULATED = importlib.util.find_spec("emulated_driver") is not None
 HAS_PERSISTENT_COLLECTIVES = MPI.Get_version() >= (4, 0) or MPI.get_vendor() >= ("Open MPI", (5,))
@@ -235,20 +235,26 @@ def _gate_kernel():
     return cupy.RawKernel(_GATE_SOURCE, "gate")
 
 
+class PuttingOff(Holder):
+    def gives_way(self, urgent):
+        return urgent
+
+
 class Gate:
     """Holds back later work on a stream (the current one by default) until `open()` or the end of the block.
 
     After GATE_SECONDS it gives way, so that it cannot hang a GPU, and the test fails.
     """
 
-    def __init__(self, stream=None):
+    def __init__(self, stream=None, holds_back_frees=True):
         self.stream = stream or cupy.cuda.get_current_stream()
+        # Giving memory back would wait for the gate, and hold up the CUDA calls that come before it opens.
+        self.holder = PuttingOff() if holds_back_frees else Holder()
         self.words = cupyx.zeros_pinned(2, np.uint32)
 
     def __enter__(self):
-        # Closing an idle mapping would wait for the gate, and hold up the CUDA calls that come before it opens.
-        for mapping in list(mappings.by_key.values()):
-            mapping.idle_sweeps = 0
+        gate.holders.append(self.holder)
+        until(lambda: not gate.waiters)
         address = self.words.ctypes.data
         if EMULATED:
             import emulated_driver
@@ -265,4 +271,5 @@ class Gate:
     def __exit__(self, *exception):
         self.open()
         self.stream.synchronize()
+        gate.holders.remove(self.holder)
         assert not self.words[1], "something waited for the gated stream, until the gate gave way"

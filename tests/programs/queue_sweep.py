@@ -44,7 +44,7 @@ def use(queue, source, target, total, blocks, exchanged):
     stream.end_capture().launch()
 
 
-def attempt():
+def attempt(aborts=False):
     source, target = support.device(support.pattern((8, 100), comm.rank)), support.blank((8, 100))
     total, queue = support.device(np.ones(3)), None
     blocks, exchanged = support.unpooled(64), support.blank(64)
@@ -53,10 +53,16 @@ def attempt():
     try:
         queue = gpumpi.on_stream(comm)
         use(queue, source, target, total, blocks, exchanged)
+        if aborts:
+            queue.abort()
+            queue.synchronize()
     except (gpumpi.DeviceError, gpumpi.QueueError):
         failed = True
-    if queue is not None:
-        queue.Free()
+    try:
+        if queue is not None:
+            queue.Free()
+    except gpumpi.QueueError:
+        failed = True
     if comm.allreduce(failed):
         return "raised"
     support.assert_holds(target.get()[:, ::2], support.pattern((8, 100), peer)[:, ::2])
@@ -85,6 +91,7 @@ with cupy.cuda.Stream(non_blocking=True) as stream:
         *("cuMemAlloc", "cuMemHostRegister", "cuIpcGetMemHandle", "cuIpcOpenMemHandle", "cuMemsetD8Async"),
         *("cuStreamCreateWithPriority", "cuStreamGetCaptureInfo", "cuStreamGetId", "cuEventRecord", "cuMemcpyAsync"),
         *("cuLaunchKernelEx", "cuStreamWaitEvent", "cuStreamWaitValue32", "cuStreamWriteValue32", "cuUserObjectCreate"),
+        *("cuGraphAddEventRecordNode", "cuGraphAddDependencies", "cuGraphRemoveDependencies", "cuMemGetInfo"),
     ]:
         for nth in (1, 2, 3, 18):
             before = emulated_driver.injected()
@@ -93,6 +100,8 @@ with cupy.cuda.Stream(non_blocking=True) as stream:
             if not comm.allreduce(emulated_driver.injected() - before):
                 break
             outcomes[outcome] += 1
+    with emulated_driver.failing("cuEventQuery" if comm.rank else "none"):
+        assert attempt(aborts=comm.rank) == "raised"
     assert attempt() == "delivered"
     queue = gpumpi.on_stream(comm)
     # `synchronize` polls, so the calls need have no end.

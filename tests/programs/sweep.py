@@ -31,6 +31,7 @@ from gpumpi._core import background
 from gpumpi._core.job import job
 from gpumpi._core.progress import progress
 from gpumpi._device.gpu import gpus
+from gpumpi._memory.disposal import disposal
 from gpumpi._memory.mappings import mappings
 from gpumpi._memory.pools import pools
 from gpumpi._objects.parcels import parcels
@@ -348,12 +349,12 @@ def forget_the_gpu():
     while not emulated_driver.status_of("cuCtxPopCurrent", 0):
         pass
     with progress:
-        for region in mappings.take_all():
-            region.close()
+        mappings.discard_all()
+        disposal.finish()
     plain.Barrier()
     with progress:
         pools.close()
-        for cache in (pools.outboxes, pools.scratches, copiers.all, gpus.by_ordinal):
+        for cache in (pools.outboxes, pools.scratches, pools.tables, copiers.all, gpus.by_ordinal):
             cache.clear()
         neighbours.verdicts.clear()
         sequences.find(comm).board.out_of_reach = False

@@ -10,7 +10,7 @@ from gpumpi._base.settings import KIB, MIB
 from gpumpi._memory import regions
 from gpumpi._memory.pool import Pool
 
-SLAB, LIMIT = 64 * KIB, MIB
+SLAB, LIMIT, PATIENCE = 64 * KIB, MIB, 3
 
 
 class HostPool(Pool):
@@ -23,10 +23,13 @@ class HostPool(Pool):
         self.made += 1
         return regions.pageable_region(size)
 
+    def discard(self, region):
+        region.close()
+
 
 @pytest.fixture
 def pool():
-    pool = HostPool("test", LIMIT, SLAB)
+    pool = HostPool("test", LIMIT, SLAB, PATIENCE)
     assert pool.slab_size == SLAB
     return pool
 
@@ -108,10 +111,20 @@ def test_a_failure_to_grow_is_reported_and_not_final(pool):
 def test_only_idle_slabs_are_given_back(pool):
     busy, *idle = take(pool, SLAB, 3)
     release(idle)
-    pool.drop_idle()
+    pool.drop_idle(0)
     assert pool.reserved == SLAB and pool.region_of(busy.address + 5) is busy.region
     assert_apart([busy, *take(pool, SLAB, 2)])
     assert pool.made == 5
+
+
+def test_a_slab_is_given_back_once_it_has_been_idle_for_the_pools_patience(pool):
+    for _ in range(2):
+        release(take(pool, SLAB, 1))
+        for _ in range(PATIENCE - 1):
+            pool.sweep()
+    assert (pool.reserved, pool.made) == (SLAB, 1)
+    pool.sweep()
+    assert pool.reserved == 0
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -29,7 +29,6 @@ from gpumpi._p2p.arrivals import control_inbox
 from gpumpi._p2p.neighbours import neighbours
 from gpumpi._p2p.peers import peers
 from gpumpi._p2p.posting import Poster, poster
-from gpumpi._p2p.protocols.protocol import Chunk
 
 _counters: Counters = counters
 _exposer: Exposer = exposer
@@ -190,11 +189,10 @@ class Direct:
     def _check_peer(self, mapping: Mapping) -> None:
         assert self.plan is not None and self.plan.gpu is not None
         if mapping.source_gpu != self.plan.gpu.identity:
-            chunk: Chunk = Chunk()
-            chunk.mapping, chunk.peer = mapping, peers.get(mapping.rank)
             control_inbox.read_all()
-            if (objection := neighbours.objection(chunk, self.plan.gpu)) is not None:
-                self._give_up(objection, chunk.unreachable)
+            objection = neighbours.objection(peers.get(mapping.rank), mapping.source_gpu, self.plan.gpu)
+            if objection is not None:
+                self._give_up(objection.reason, objection.lasts)
 
     def _give_up(self, reason: str | None, for_good: bool) -> None:
         _counters.fall_back("mapped collective", reason)

@@ -21,14 +21,17 @@ GPUMPI_INLINE void release_fence() {
 #endif
 }
 
-/* A block of at most so many threads leaves room for the next launch to start early, beside the peers' blocks. */
-enum { SMALL_BLOCK = 256 };
-
 /* What comes before this may run while the kernel ahead still does. */
 GPUMPI_INLINE void await_kernel_ahead() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
-    if (blockDim.x <= SMALL_BLOCK) asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/* Only once nothing is left to wait for, since the next kernel's blocks hold their part of the GPU meanwhile. */
+GPUMPI_INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
@@ -42,6 +45,10 @@ struct Block {
     bool moves, stopped, reported;
     bool counted;       /* among the finished lanes */
     unsigned all_count; /* what their count will be when it includes all of this launch's */
+    bool silent;        /* in this round, nothing has come for an awaited receive */
+    bool hands_on;      /* the peers have come, so the next launch can take all lanes at once */
+    bool parks;
+    int next_lane;
 };
 static_assert(sizeof(Block) <= 8 * BLOCK_WORDS, "");
 
@@ -50,6 +57,7 @@ enum { SENDS = 1, HAS_PARTS = 2, COMBINES = 4 }; /* the bits of a work's kind */
 struct Lane {
     const LinkOrder &order;
     const LinkEnd *links;
+    int number; /* the block's own, unless it keeps the parked ones */
 
     METHOD const Transfer *transfers() const { return (const Transfer *)(links + order.links); }
     METHOD Block &block() const { return *(Block *)shared_memory; }
@@ -60,13 +68,14 @@ struct Lane {
     METHOD i64 *shared_table() const { return (i64 *)(advances() + order.transfers); }
 
     METHOD QueueStatus &status() const { return *REACH(QueueStatus, order.status, sizeof(QueueStatus)); }
-    METHOD LaneMemory &memory() const { return REACH(LaneMemory, order.lane_memory, gridDim.x * sizeof(LaneMemory))[blockIdx.x]; }
-    METHOD Counts &counts_of(const LinkEnd &link) const { return REACH(Counts, link.counts, gridDim.x * sizeof(Counts))[blockIdx.x]; }
-    METHOD volatile i64 *ack_of(const LinkEnd &link) const { return REACH(volatile i64, link.acks + blockIdx.x * ACK_PITCH, 8); }
+    METHOD LaneMemory *memories() const { return REACH(LaneMemory, order.lane_memory, gridDim.x * sizeof(LaneMemory)); }
+    METHOD LaneMemory &memory() const { return memories()[number]; }
+    METHOD Counts &counts_of(const LinkEnd &link) const { return REACH(Counts, link.counts, gridDim.x * sizeof(Counts))[number]; }
+    METHOD volatile i64 *ack_of(const LinkEnd &link) const { return REACH(volatile i64, link.acks + number * ACK_PITCH, 8); }
     METHOD volatile i64 *header_of(const LinkEnd &link, u64 fragment) const {
-        return REACH(volatile i64, header_at(link.ring, blockIdx.x, fragment), sizeof(Header));
+        return REACH(volatile i64, header_at(link.ring, number, fragment), sizeof(Header));
     }
-    METHOD unsigned claim() const { return atomicCAS(&memory().state, order.resumes, LANE_RUNNING); }
+    METHOD bool claim() const { return atomicCAS(&memory().state, order.resumes, LANE_RUNNING) == order.resumes; }
     METHOD int room(const Window &window) const { return SLOTS - (int)(window.counts.fragments - window.counts.acknowledged); }
     METHOD i64 slot_of(const Window &window, int entry) const {
         return window.slots + ((unsigned)window.counts.fragments + entry) % SLOTS * (order.slot_size + SLOT_PREFIX);
@@ -75,11 +84,11 @@ struct Lane {
     METHOD void borrow(Window &window, int entry) const { window.lent = *REACH(volatile i64, slot_of(window, entry), 8); }
 
     /* Fragment `index` of a message of that size and stripe, at an entry of its link's window. */
-    METHOD void add_work(int number, i64 size, i64 stripe, unsigned index, int entry, bool fills) const {
-        const Transfer &transfer = transfers()[number];
+    METHOD void add_work(int place, i64 size, i64 stripe, unsigned index, int entry, bool fills) const {
+        const Transfer &transfer = transfers()[place];
         const Window &window = windows()[transfer.link];
         bool sends = links[transfer.link].sends, lends = sends && window.lent;
-        i64 done = (i64)index * order.slot_size, offset = blockIdx.x * stripe + done;
+        i64 done = (i64)index * order.slot_size, offset = number * stripe + done;
         i64 left = (size < transfer.length ? size : transfer.length) - offset;
         int most = stripe - done < order.slot_size ? stripe - done : order.slot_size, length = left < 0 ? 0 : left < most ? left : most;
         if (lends || transfer.roles & HOLLOW || (transfer.roles & (OPERAND | RESULT)) == OPERAND) length = 0;
@@ -88,7 +97,7 @@ struct Lane {
         u64 marks = (index ? 0 : OPENS_MESSAGE | (lends ? IS_LENT : 0)) | (fills ? FILLS_RING : 0);
         unsigned char kind = sends | (transfer.parts ? HAS_PARTS : 0) | (transfer.roles & RESULT ? COMBINES : 0);
         Header header = {lap | size, lap | marks | (u64)length << 32 | (unsigned)transfer.tag};
-        work()[atomicAdd(&block().work, 1)] = {slot_of(window, entry), offset, header, length, (short)number, (unsigned char)entry, kind};
+        work()[atomicAdd(&block().work, 1)] = {slot_of(window, entry), offset, header, length, (short)place, (unsigned char)entry, kind};
     }
 
     template <bool REDUCES> METHOD void move_unit(const Work &fragment, int skip, int thread, int threads) const {

@@ -16,6 +16,7 @@ enum {
     MOST_LANES = 64,
     MOST_PENDING = 1024,
     MOST_TRANSFERS = MOST_PENDING + 64, /* in one launch, which may hold a collective too */
+    MOST_LINKS = 192,
     LINK_THREADS = 512,
     EVERY_TAG = -1,
 };
@@ -99,21 +100,25 @@ typedef struct {
 } Advance;
 
 /* Any other state of a lane is the number of a launch that has left transfers unfinished. */
-enum { LANE_FREE, LANE_RUNNING };
+enum { LANE_FREE, LANE_RUNNING, LANE_PARKED, LANE_ABORTED, FIRST_SUSPENSION };
 
 typedef struct {
     unsigned state;
     unsigned finished_lanes; /* only the first lane's, counted over all launches that leave transfers unfinished */
+    unsigned parked_lanes;   /* only the first lane's */
+    unsigned counted, all_count; /* of a parked lane, as in its block, and so is `lent` */
     Advance saved[MOST_TRANSFERS];
+    i64 lent[MOST_LINKS];
 } LaneMemory;
 
 enum { NO_FAULT, TOO_LONG, WRONG_TAG, DISAGREEMENT, OVERLAPPING_LAUNCHES };
 /* Why a queue has been aborted. */
-enum { CLOSED = 1, RANK_FAILED, PROXY_FAILED, OUT_OF_STEP };
+enum { CLOSED = 1, RANK_FAILED, PROXY_FAILED, OUT_OF_STEP, GIVEN_UP };
 
 typedef struct {
     int peer, tag, sends, collective;
     u64 serial; /* 0 if the lane is not waiting; it differs from one wait to the next */
+    i64 time;   /* of the report, which tells that the kernel is running */
 } Wait;
 
 enum { MOST_LOANS = 128, MOST_BORROWERS = 16 };
@@ -150,6 +155,7 @@ typedef struct {
     int longest, unit; /* of the fragments, and the bytes of one that a warp takes at a time */
     int steps, width;  /* of the expected course, and the fragments that a link moves in each. No steps: expect nothing. */
     unsigned resumes, suspends; /* the lanes' states before and after it */
+    unsigned patience;          /* the idle rounds after which a lane is parked */
     short links, transfers;
     short first_operand, operands, result;
     char lane_bits, window_bits; /* logarithms: of the lanes, and of the fragments that a link moves in a round */
@@ -158,6 +164,7 @@ typedef struct {
     char solo; /* it has a warp for each transfer, whose stripes are short and regular */
     char result_is_direct; /* its memory is contiguous and aligned, so the result need not pass through its slot */
     char waits;            /* or else it returns as soon as it can do no more */
+    char hands_on, continues; /* it leaves its parked lanes to the next launch; it is that launch */
     i64 words[INLINE_WORDS];
 } LinkOrder;
 

@@ -12,27 +12,34 @@ struct Matching : Lane {
     METHOD i64 stripe(i64 size) const { return stripe_of(size, order.lane_bits); }
     METHOD unsigned fragments_of(i64 size) const { return fragments_in(stripe(size), order.slot_size); }
 
-    /* From where the last launch has left each transfer, or from a step of the expected course. */
-    METHOD void take_over(int step) const {
-        if (threadIdx.x == 0) block() = Block{0, 0, NO_CEILING, false, false, order.resumes != 0};
-        EACH(i, order.links) windows()[i].moved = 0, windows()[i].unfinished = true;
-        __syncthreads();
-        EACH(i, order.transfers) {
-            const Transfer &transfer = transfers()[i];
-            bool sends = links[transfer.link].sends;
-            int fragments = fragments_in(transfer.stripe, order.slot_size);
-            int done = least((step - !sends) * order.width - transfer.position, fragments);
-            Advance advance = {-1, 1, 0, 0, 0, 0};
-            if (transfer.resumes >= 0) advance = memory().saved[transfer.resumes];
-            else if (sends || done > 0) advance.size = transfer.length, advance.fragments = fragments, advance.done = done > 0 ? done : 0;
-            Window &window = windows()[transfer.link];
-            if (sends && window.lent) advance.fragments++; /* the last stands for its return */
-            /* The expected course borrows before it knows that the message is of the right size. */
-            if (advance.size < 0 && links[transfer.link].collective) window.lent = transfer.source;
-            advances()[i] = advance;
-            if (transfer.roles & AWAITED && advance.done < advance.fragments) atomicAdd(&block().awaited, 1);
+    /* From where the last launch has left each transfer, from a step of the expected course, or from where it was parked. */
+    METHOD void take_over(int step, bool parked) const {
+        if (threadIdx.x == 0) block() = Block{0, 0, NO_CEILING, false, false, parked || order.resumes};
+        if (threadIdx.x == 0 && parked) block().counted = memory().counted, block().all_count = memory().all_count;
+        EACH(i, order.links) {
+            windows()[i].moved = 0, windows()[i].unfinished = true;
+            if (parked) windows()[i].lent = memory().lent[i];
         }
         __syncthreads();
+        EACH(i, order.transfers) {
+            const Advance advance = advances()[i] = parked ? memory().saved[i] : first_advance(transfers()[i], step);
+            if (transfers()[i].roles & AWAITED && advance.done < advance.fragments) atomicAdd(&block().awaited, 1);
+        }
+        __syncthreads();
+    }
+
+    METHOD Advance first_advance(const Transfer &transfer, int step) const {
+        bool sends = links[transfer.link].sends;
+        int fragments = fragments_in(transfer.stripe, order.slot_size);
+        int done = least((step - !sends) * order.width - transfer.position, fragments);
+        Advance advance = {-1, 1, 0, 0, 0, 0};
+        if (transfer.resumes >= 0) advance = memory().saved[transfer.resumes];
+        else if (sends || done > 0) advance.size = transfer.length, advance.fragments = fragments, advance.done = done > 0 ? done : 0;
+        Window &window = windows()[transfer.link];
+        if (sends && window.lent) advance.fragments++; /* the last stands for its return */
+        /* The expected course borrows before it knows that the message is of the right size. */
+        if (advance.size < 0 && links[transfer.link].collective) window.lent = transfer.source;
+        return advance;
     }
 
     METHOD void fail(int fault, const Transfer &transfer, const Header &header) const {
@@ -101,6 +108,7 @@ struct Matching : Lane {
         Advance &advance = advances()[index];
         unsigned arrived = leading_run(window.arrived[0] & window.arrived[1]);
         int entry = advance.size < 0 ? match(index, arrived) : 0;
+        if (!arrived && receive.roles & AWAITED) block().silent = true;
         if (entry >= 0) {
             advance.entry = entry;
             if (advance.size < 0) {
@@ -172,7 +180,7 @@ struct Matching : Lane {
         const Header &header = opening(index);
         Advance &advance = advances()[index];
         advance.size = size_in(header.size), advance.fragments = fragments_of(advance.size);
-        if (blockIdx.x) return;
+        if (number) return;
         if (links[receive.link].collective) {
             if (advance.discards || advance.size != receive.length) fail(DISAGREEMENT, receive, header);
         } else if (advance.discards || advance.size > receive.length) fail(advance.discards ? WRONG_TAG : TOO_LONG, receive, header);
@@ -187,14 +195,14 @@ struct Matching : Lane {
             advance.done += advance.taken;
             if (advance.done == advance.fragments && transfers()[i].roles & AWAITED) atomicAdd(&block().awaited, ~0u);
         }
-        if (threadIdx.x == 0 && block().moves) withdraw_wait();
-        if (threadIdx.x == 0) block().ceiling = NO_CEILING, block().moves = false;
+        if (threadIdx.x == 0 && block().moves) withdraw_wait(), block().hands_on = order.hands_on && !block().silent;
+        if (threadIdx.x == 0) block().ceiling = NO_CEILING, block().moves = block().silent = false;
         __syncthreads();
     }
 
     /* Tells the host what the lane waits for, and asks whether it is to go on. */
     METHOD void report_wait() const {
-        Wait &wait = status().waits[blockIdx.x];
+        Wait &wait = status().waits[number];
         int chosen = -1;
         for (int i = order.transfers - 1; i >= 0; i--) {
             bool held_by_others = windows()[transfers()[i].link].arrived[0] & 1;
@@ -202,14 +210,16 @@ struct Matching : Lane {
         }
         if (chosen >= 0) {
             const LinkEnd &link = links[transfers()[chosen].link];
-            wait = Wait{link.peer, transfers()[chosen].tag, link.sends, link.collective, windows()[transfers()[chosen].link].counts.fragments + 1};
+            u64 serial = 1;
+            for (int i = 0; i < order.links; i++) serial += windows()[i].counts.fragments;
+            wait = Wait{link.peer, transfers()[chosen].tag, link.sends, link.collective, serial, clock64()};
             block().reported = true;
         }
         block().stopped = status().abort;
     }
 
     METHOD void withdraw_wait() const {
-        if (block().reported) *(volatile u64 *)&status().waits[blockIdx.x].serial = 0;
+        if (block().reported) *(volatile u64 *)&status().waits[number].serial = 0;
         block().reported = false;
     }
 
@@ -219,17 +229,17 @@ struct Matching : Lane {
         if (block().awaited || !order.suspends) return !block().awaited;
         bool all_have = false;
         if (threadIdx.x == 0) {
-            unsigned *count = &REACH(LaneMemory, order.lane_memory, sizeof(LaneMemory))->finished_lanes;
+            unsigned *count = &memories()->finished_lanes;
             if (!block().counted) block().counted = true, block().all_count = (atomicAdd(count, 1) / gridDim.x + 1) * gridDim.x;
             all_have = (int)(*(volatile unsigned *)count - block().all_count) >= 0;
         }
         return __syncthreads_or(all_have);
     }
 
-    /* Plans the next round in which anything moves. False if the launch is over. */
-    METHOD bool find_work(bool first) const {
+    /* Plans the next round in which anything moves. False if the lane has finished, or is to be parked. */
+    METHOD bool find_work(bool first, bool keeps) const {
         if (!first && order.waits && has_finished()) return false;
-        for (unsigned idle = 1;; idle++, let_others_run()) {
+        for (unsigned idle = 1; !keeps || !block().hands_on; idle++, let_others_run()) {
             if (threadIdx.x == 0 && idle % IDLE_ROUNDS == 0) report_wait();
             if (__syncthreads_or(poll() || (threadIdx.x == 0 && block().stopped))) {
                 if (block().stopped) return false;
@@ -238,14 +248,20 @@ struct Matching : Lane {
                 end_round(), commit();
             }
             if (!order.waits || has_finished()) return false;
+            if (keeps || idle >= order.patience) break;
         }
+        if (threadIdx.x == 0) report_wait(), block().parks = !block().stopped;
+        return false;
     }
 
     METHOD void leave() const {
-        if (order.suspends) EACH(i, order.transfers) memory().saved[i] = advances()[i];
+        __syncthreads();
+        if (order.suspends || block().parks) EACH(i, order.transfers) memory().saved[i] = advances()[i];
+        if (block().parks) EACH(i, order.links) memory().lent[i] = windows()[i].lent;
         if (threadIdx.x) return;
-        if (!order.waits && !blockIdx.x && block().awaited) report_wait();
+        memory().counted = block().counted, memory().all_count = block().all_count;
+        if (!order.waits && !number && block().awaited) report_wait();
         if (!block().awaited || block().stopped) withdraw_wait();
-        if (!order.waits && !blockIdx.x && (!block().awaited || block().stopped)) status().wake = 1;
+        if (!order.waits && !number && (!block().awaited || block().stopped)) status().wake = 1;
     }
 };

@@ -49,7 +49,7 @@ struct Solo : Expectation {
     }
 
     /* Sets the windows up, and fills the sends' slots. False if this thread has found a ring that may be full. */
-    METHOD bool fill(unsigned &found) const {
+    METHOD bool fill(bool &is_taken) const {
         bool has_room = true;
         EACH_WARP(index) {
             const Transfer &each = transfer(index);
@@ -57,7 +57,7 @@ struct Solo : Expectation {
             const Counts *counts = &counts_of(link);
             i64 slots = slot_at(link.ring, gridDim.x, order.slot_size, blockIdx.x, 0);
             await_kernel_ahead();
-            if (!index && threadIdx.x == 0) found = claim();
+            if (!index && threadIdx.x == 0) is_taken = !claim();
             const Window window = {*counts, slots, each.source, {0, 0}, 0, 0, 0, 0};
             if (link.sends && !(each.roles & HOLLOW))
                 move_stripe<true>(each, [&] { return room(window) < link.fragments ? 0 : slot_of(window, each.position); });
@@ -70,6 +70,7 @@ struct Solo : Expectation {
     /* Announces the sends. Returns whether every receive's message is there, as expected. */
     METHOD bool meet() const {
         bool as_expected = true;
+        if (!order.receives) let_next_kernel_start();
         EACH_WARP(index) {
             const Transfer &each = transfer(index);
             const LinkEnd &link = end(each.link);
@@ -115,6 +116,7 @@ struct Solo : Expectation {
     }
 
     template <bool REDUCES> METHOD void finish() const {
+        let_next_kernel_start();
         if (REDUCES) with_element(order.element, *this);
         else EACH_WARP(index) {
             const Transfer &each = transfer(index);

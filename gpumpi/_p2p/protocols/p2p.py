@@ -9,11 +9,13 @@ from gpumpi._base.counters import Counters, counters
 from gpumpi._buffers.buffer import Buffer
 from gpumpi._copying.copier import Copiers, copiers
 from gpumpi._device.cuda import DeviceError
+from gpumpi._device.gate import Gate, gate
 from gpumpi._device.gpu import Gpu
+from gpumpi._memory.exports import Allocation, Exports, exports
 from gpumpi._memory.pool import Slot
 from gpumpi._memory.pools import Pools, pools
 from gpumpi._memory.regions import Region
-from gpumpi._p2p.neighbours import Neighbours, neighbours
+from gpumpi._p2p.neighbours import Neighbours, Objection, neighbours
 from gpumpi._p2p.peers import Peer
 from gpumpi._p2p.protocols.protocol import Chunk, Protocol
 
@@ -21,7 +23,8 @@ _counters: Counters = counters
 _copiers: Copiers = copiers
 _neighbours: Neighbours = neighbours
 _pools: Pools = pools
-_MOST_EXPORTS: int = 16384
+_exports: Exports = exports
+_gate: Gate = gate
 
 
 class ThroughIpc(Protocol):
@@ -41,15 +44,18 @@ class ThroughIpc(Protocol):
             gpu = _copiers.all[0].gpu
         if gpu is None:
             return "the receive buffer is host memory that no GPU in use can reach"
+        if _gate.locked or _gate.cores_held:
+            return "the receiver's GPU is held up by a waiting kernel"
         if chunk.mapping.local and chunk.mapping.source_gpu != gpu.identity:
             return "both buffers are this rank's, on different GPUs"
         region: Region | None = chunk.mapping.region
         if region is not None and region.gpu is not gpu:
             return "the memory is mapped for another GPU of this rank"
         if region is None and chunk.mapping.source_gpu != gpu.identity:
-            objection: str | None = _neighbours.objection(chunk, gpu)
+            objection: Objection | None = _neighbours.objection(chunk.peer, chunk.mapping.source_gpu, gpu)
             if objection is not None:
-                return objection
+                chunk.unreachable = objection.lasts
+                return objection.reason
         return chunk.use_mapping(gpu)
 
 
@@ -57,7 +63,7 @@ class Outbox(ThroughIpc):
     def reserve(self, chunk: Chunk) -> bool:
         gpu: Gpu | None = chunk.buffer.gpu
         assert gpu is not None
-        slot: Slot | None = _pools.outbox(gpu).acquire(chunk.length, gpu)
+        slot: Slot | None = None if _gate.cores_held else _pools.outbox(gpu).acquire(chunk.length, gpu)
         if slot is None:
             return False
         refused: bool = slot.region.refused_by is not None and chunk.peer.rank in slot.region.refused_by
@@ -86,42 +92,23 @@ class Outbox(ThroughIpc):
 class Direct(ThroughIpc):
     """Only from an allocation's second send on.
 
-    Opening a handle costs more than the outbox's extra copy, and keeps the memory alive for a
-    while after it is freed. Neither pays for an allocation that is sent once.
+    Opening a handle costs more than the outbox's extra copy, which does not pay for an allocation that is sent once.
     """
-
-    exports: dict[int, Region]
 
     def __init__(self, name: str, largest_chunk: int) -> None:
         ThroughIpc.__init__(self, name, largest_chunk)
-        self.whole, self.exports = True, {}
+        self.whole = True
 
     def suits(self, buffer: Buffer, peer: Peer) -> bool:
         if not peer.same_node or not buffer.contiguous or buffer.managed or not buffer.allocation_id:
             return False
-        if buffer.allocation is None:
-            buffer.allocation = self.exports.get(buffer.allocation_id)
-        region: Region | None = buffer.allocation
-        if region is None:
-            self._remember(buffer)
+        allocation: Allocation | None = buffer.allocation
+        if allocation is None or not allocation.is_mappable:
+            allocation = buffer.allocation = _exports.find(buffer)
+        if allocation is None:
+            _exports.add(buffer)
             return False
-        if region.refused_by is not None and peer.rank in region.refused_by:
-            return False
-        if region.handle is None and region.gpu is not None:
-            try:
-                region.handle = region.gpu.export(region.address)
-            except DeviceError:  # as for stream-ordered pools and virtual memory
-                region.gpu = None
-                _counters.fall_back("p2p", "an allocation has no IPC handle, so it goes through the outbox")
-        return region.handle is not None
-
-    def _remember(self, buffer: Buffer) -> None:
-        region: Region = Region()
-        region.address, region.size = buffer.allocation_base, buffer.allocation_size
-        region.identity, region.gpu = buffer.allocation_id, buffer.gpu
-        if len(self.exports) >= _MOST_EXPORTS:
-            self.exports.clear()
-        self.exports[buffer.allocation_id] = region
+        return (allocation.refused_by is None or peer.rank not in allocation.refused_by) and _exports.admit(allocation)
 
     def reserve(self, chunk: Chunk) -> bool:
         chunk.region = chunk.buffer.allocation

@@ -1,4 +1,4 @@
-"""The order of the elements: the warning where it is in doubt, and `Ordered`."""
+"""The order of the elements: the error or warning where it is in doubt, and `Ordered`."""
 
 import warnings
 
@@ -30,22 +30,30 @@ def kind(request):
         yield request.param
 
 
-def test_views_whose_order_is_in_doubt_warn_and_keep_the_released_order(kind):
-    array = place(kind, VALUES)
-    cases = [
-        (array[:, :3].T, VALUES[:, :3].T, "in C order"),
-        (array[:, :4].T, VALUES, r"in memory \(Fortran\) order"),
-        (fortran(kind)[1:, 1:3], VALUES[1:, 1:3], "in C order"),
-    ]
-    for view, expected, order in cases:
-        with pytest.warns(gpumpi.LayoutWarning, match=f"{order}.*gpumpi.Ordered") as caught:
-            assert_holds(echo(view, expected.size), expected.ravel())
-        assert [each.filename for each in caught] == [__file__]
-        with pytest.warns(UserWarning, match=order):
-            gpumpi.Segments([view])
-        with pytest.warns(gpumpi.LayoutWarning) as caught:
-            MPI.COMM_SELF.Allreduce(view, np.zeros(expected.size, np.int32))
+def uses_of(view, length):
+    yield lambda: echo(view, length)
+    yield lambda: gpumpi.Segments([view])
+    yield lambda: MPI.COMM_SELF.Allreduce(view, np.zeros(length, np.int32))
+    yield lambda: MPI.COMM_SELF.Sendrecv(np.zeros(length, np.int32), 0, 0, view)
+
+
+def test_a_transposed_view_warns_and_keeps_mpi4pys_order(kind):
+    view = place(kind, VALUES)[:, :4].T
+    with pytest.warns(gpumpi.LayoutWarning):
+        assert_holds(echo(view, 12), VALUES)
+    for use in uses_of(view[:], 12):
+        with pytest.warns(gpumpi.LayoutWarning, match=r"in memory \(Fortran\) order.*gpumpi.Ordered") as caught:
+            use()
         assert {each.filename for each in caught} == {__file__}
+
+
+def test_a_view_with_gaps_in_fortran_order_is_refused(kind):
+    whole = fortran(kind)
+    for view in (place(kind, VALUES)[:, :3].T, whole[1:, 1:3]):
+        for use in uses_of(view, view.size):
+            with pytest.raises(ValueError, match=r"either order may be meant.*gpumpi.Ordered"):
+                use()
+    assert_holds(echo(whole, 12), VALUES.T.ravel())
 
 
 def test_other_arrays_are_silent(kind):

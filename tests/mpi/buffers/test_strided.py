@@ -4,6 +4,7 @@ import cupy
 import numpy as np
 import pytest
 
+import gpumpi
 from gpumpi import MPI
 from gpumpi._runtime import forcing
 from tests.mpi.support import (
@@ -38,14 +39,20 @@ def in_message_order(view):
     return view.T if view.flags.f_contiguous and not view.flags.c_contiguous else view
 
 
+def named_if_ambiguous(view):
+    steps = [abs(stride) for length, stride in zip(view.shape, view.strides, strict=True) if length > 1]
+    is_ambiguous = len(steps) > 1 and steps == sorted(set(steps)) and not view.flags.f_contiguous
+    return gpumpi.Ordered(view, "C") if is_ambiguous else view
+
+
 def check_both_ways(comm, select, shape, dtype, kind, protocol):
     """Sends a view to a flat array, and a flat array to the view."""
     values = pattern(shape, dtype=dtype)
     packed = np.ascontiguousarray(in_message_order(select(values)))
     flat, target = blank(packed.size, dtype=dtype), blank(shape, kind, dtype)
     counts = Counts()
-    transfer(comm, select(place(kind, values)), flat)
-    transfer(comm, device(packed), select(target))
+    transfer(comm, named_if_ambiguous(select(place(kind, values))), flat)
+    transfer(comm, device(packed), named_if_ambiguous(select(target)))
     if kind in DEVICE_KINDS:
         assert counts.messages("received" if comm.rank else "sent") == {
             protocol if packed.nbytes > SMALL else "eager": 2

@@ -15,6 +15,7 @@ from cuda.bindings import driver
 
 import gpumpi
 from gpumpi import MPI
+from gpumpi._memory.disposal import disposal
 from gpumpi._runtime import forcing
 from tests.mpi.support import (
     EMULATED,
@@ -105,7 +106,8 @@ def open_mappings():
 
 def map_an_array(comm):
     warm_up(comm)
-    source, target = device(pattern(LARGE)), blank(LARGE)
+    source, target = unpooled(LARGE), blank(LARGE)
+    source.set(pattern(LARGE))
     for _ in range(2):
         transfer(comm, source, target)
     return source, target
@@ -116,13 +118,17 @@ def test_no_mapping_is_closed_behind_a_busy_stream(comm, p2p, stream_is):
     source, target = map_an_array(comm)
     if comm.rank == 0:
         comm.Send(source[:SMALL], 1)
+        comm.Barrier()
+        del source
         return
     stream = side_stream() if stream_is == "awaited" else cupy.cuda.Stream.null
-    with Gate(stream), stream:
+    with Gate(stream, holds_back_frees=False), stream:
         request, mapped = comm.Irecv(target if stream_is == "awaited" else bytearray(SMALL), 0), open_mappings()
-        assert_stays_false(lambda: open_mappings() < mapped, seconds=1.1)
+        comm.Barrier()
+        until(lambda: open_mappings() < mapped)
+        assert_stays_false(lambda: not disposal.regions, seconds=0.3)
     request.Wait()
-    until(lambda: open_mappings() < mapped)
+    until(lambda: not disposal.regions)
 
 
 @pytest.mark.gpu
@@ -132,6 +138,7 @@ def test_the_progress_thread_does_not_spoil_a_capture(comm, p2p, non_blocking):
     stream, scratch = cupy.cuda.Stream(non_blocking=non_blocking), blank(64)
     if comm.rank == 0:
         comm.Send(source, 1)
+        del source  # its mapping is to be closed during the capture
         return
     scratch.fill(1)
     gc.collect()  # Freeing what other tests have left, during the capture, would spoil it too.

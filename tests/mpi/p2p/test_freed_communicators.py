@@ -27,7 +27,7 @@ def test_a_persistent_request_starts_after_its_communicator_is_freed(comm, size)
         assert not deleted
         request.Free()
     assert deleted
-    assert not communicators.put_off
+    assert not communicators.unclaimed and not any(each.put_off for each in communicators.by_handle.values())
     requests[2].Start()
     requests[2].Wait()
     requests[2].Free()

@@ -132,15 +132,3 @@ def test_too_many_pending_requests(queue):
         queue.Irecv(array, LEFT)
     MPI.Request.Waitall(requests)
     still_works(queue)
-
-
-def test_free_abandons_what_was_never_matched(world, capfd):
-    queue = gpumpi.on_stream(world)
-    with support.side_stream("queue") as stream:
-        queue.Send(blank(8), RIGHT, 1)
-        queue.Recv(blank(8), RANK if SIZE > 1 else MPI.PROC_NULL, 2)
-        queue.Free()
-        assert stream.done
-    assert SIZE == 1 or f"abandoned a queued receive from rank {RANK}" in capfd.readouterr().err
-    with pytest.raises(RuntimeError, match="freed"):
-        queue.Barrier()

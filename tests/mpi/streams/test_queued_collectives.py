@@ -40,6 +40,19 @@ def test_reductions_of_every_length(queue, in_place):
                 check(queue, source[: expected.size] if in_place else target, expected)
 
 
+@pytest.mark.parametrize("pieces", [1, 1.01, 3.5])
+def test_a_tree_reduces_in_pieces(queue, monkeypatch, pieces):
+    monkeypatch.setattr(queue._collectives.algorithms, "piece", 384 * SIZE)
+    inputs = integers(int(96 * pieces) * SIZE)
+    total, arrays = sum(inputs), [device(inputs[RANK]) for _ in range(3)]
+    queue.Allreduce(MPI.IN_PLACE, arrays[0])
+    queue.Reduce_scatter_block(MPI.IN_PLACE, arrays[1])
+    queue.Reduce(MPI.IN_PLACE if RANK == SIZE - 1 else arrays[2], arrays[2], root=SIZE - 1)
+    check(queue, arrays[0], total)
+    check(queue, arrays[1][: total.size // SIZE], total.reshape(SIZE, -1)[RANK])
+    check(queue, arrays[2], total if RANK == SIZE - 1 else inputs[RANK])
+
+
 def test_sum_is_taken_in_rank_order(queue):
     if queue._collectives.algorithms.fan < SIZE:
         pytest.skip("a tree sums by groups")

@@ -1,6 +1,7 @@
 """Seeded random programs give on a queue what they give on the communicator. Each rank captures some of the steps."""
 
 import random
+import threading
 
 import cupy
 import pytest
@@ -122,10 +123,34 @@ class Program:
 @pytest.mark.filterwarnings("ignore::gpumpi.LayoutWarning")
 def test_random_program(queue, world, seed):
     long_size, counts = min(2 * ring_bytes(queue), 8 << 20), support.Counts()
-    queue._queue.sequencer.loans.smallest = 16 << seed % 4 * 4
+    sequencer = queue._queue.sequencer
+    sequencer.loans.smallest = 16 << seed % 4 * 4
+    # Lanes are parked at once, and handed on to a second launch, as those of long waits are.
+    sequencer.patience, sequencer.handed_on_from = [(4096, 16 << 20), (1, 16 << 20), (1, 0), (9, 3000)][
+        (seed + RANK) % 4
+    ]
     queued = Program(queue, seed, long_size).run(True)
     assert counts["queues", "launches"] > STEPS // 3 and not counts.total("sent")
     assert queued == Program(world, seed, long_size).run(False)
+
+
+@pytest.mark.filterwarnings("ignore::gpumpi.LayoutWarning")
+def test_random_program_that_a_thread_of_one_rank_aborts(world, seed):
+    if seed % 4:
+        pytest.skip("making a queue takes long")
+    queue, dice = gpumpi.on_stream(world), random.Random(seed)
+    program = Program(queue, seed, 100_000)
+    timer = threading.Timer(dice.random() / 50, queue.abort if dice.randrange(SIZE) == RANK else int)
+    # Only the abort ends this step.
+    word = support.blank(1)
+    program.steps.append((lambda **keywords: queue.Recv(word, RANK, 9, **keywords), False))
+    with support.side_stream("queue"), pytest.raises(gpumpi.QueueError, match="aborted"):
+        timer.start()
+        program.run(False)
+        queue.synchronize()
+    timer.join()
+    queue.Free()
+    support.until(lambda: support.side_stream("queue").done)
 
 
 def test_the_programs_draw_every_call():

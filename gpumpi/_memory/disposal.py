@@ -1,0 +1,35 @@
+# cython: language_level=3
+"""Gives back memory that CUDA knows of, at a moment when the wait for the whole device holds up no other rank."""
+
+from collections import deque
+
+from gpumpi._device.gate import Gate, gate
+from gpumpi._memory.regions import Region
+
+_gate: Gate = gate
+
+
+class Disposal:
+    regions: deque[Region]
+
+    def __init__(self) -> None:
+        self.regions = deque()
+
+    def run(self) -> None:
+        """As far as the gate allows. Without the engine's lock."""
+        region: Region
+        while self.regions and _gate.admits(False):
+            region = self.regions.popleft()
+            _gate.waiters += 1
+            try:
+                region.close()
+            finally:
+                _gate.waiters -= 1
+
+    def finish(self) -> None:
+        """At the end of the job."""
+        while self.regions:
+            self.regions.popleft().close()
+
+
+disposal = Disposal()

@@ -1,0 +1,143 @@
+# cython: language_level=3
+"""The program's allocations that other ranks may map, and the regions that they have to unmap.
+
+A mapping keeps memory alive after its owner has freed it, and the owner's library does not wait for that before it
+allocates again. So the mapped allocations together are no larger than what is free beside them.
+"""
+
+from gpumpi._base.counters import Counters, counters
+from gpumpi._base.settings import settings
+from gpumpi._device.cuda import DeviceError
+from gpumpi._device.gpu import Gpu, Place, gpus
+from gpumpi._memory.regions import Region
+
+_counters: Counters = counters
+_MOST_UNEXPORTED: int = 16384
+_SHARE_OF_GPU: int = 8
+# After so many sweeps without a use, an allocation makes way for one that has found no room.
+_IDLE_SWEEPS: int = 8
+
+
+class Allocation(Region):
+    """One of the program's. Its identity is the driver's."""
+
+    is_mappable: bool  # it is within its GPU's budget
+    lacks_handle: bool  # as stream-ordered pools and virtual memory do
+    is_freed: bool
+    idle_sweeps: int
+
+    def has_handle(self) -> bool:
+        assert self.gpu is not None
+        if self.handle is None and not self.lacks_handle:
+            try:
+                self.handle = self.gpu.export(self.address)
+            except DeviceError:
+                self.lacks_handle = True
+                _counters.fall_back("p2p", "an allocation has no IPC handle, so it is not mapped")
+        return self.handle is not None
+
+    def look_whether_freed(self) -> bool:
+        place: Place = Place()
+        try:
+            gpus.locate(self.address, place)
+            self.is_freed = place.allocation_id != self.identity
+        except DeviceError:
+            pass
+        except BufferError:  # another context's memory lies there now
+            self.is_freed = True
+        return self.is_freed
+
+
+class Budget:
+    gpu: Gpu
+    used: int
+    limit: int
+    wanted: int  # by the largest allocation that might have fitted, since the last sweep
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self.measure()
+
+    def measure(self) -> None:
+        if settings.mapped_limit is not None:
+            self.limit = settings.mapped_limit
+            return
+        try:
+            free, total = self.gpu.memory()
+            self.limit = min(free, total // _SHARE_OF_GPU)
+        except DeviceError:
+            pass
+
+
+class Exports:
+    """The engine's lock guards it."""
+
+    unexported: dict[int, Allocation]  # by identity
+    exported: dict[int, Allocation]  # until they are freed, since a message on its way may have one mapped again
+    budgets: dict[Gpu, Budget]
+    withdrawn: list[int]  # the identities of which the node's ranks have yet to be told
+
+    def __init__(self) -> None:
+        self.unexported, self.exported, self.budgets, self.withdrawn = {}, {}, {}, []
+
+    def find(self, place: Place) -> Allocation | None:
+        return self.exported.get(place.allocation_id) or self.unexported.get(place.allocation_id)
+
+    def add(self, place: Place) -> Allocation:
+        allocation: Allocation = Allocation()
+        allocation.address, allocation.size = place.allocation_base, place.allocation_size
+        allocation.identity, allocation.gpu = place.allocation_id, place.gpu
+        if len(self.unexported) >= _MOST_UNEXPORTED:
+            self.unexported.clear()
+        self.unexported[place.allocation_id] = allocation
+        return allocation
+
+    def budget_of(self, gpu: Gpu) -> Budget:
+        return self.budgets.get(gpu) or self.budgets.setdefault(gpu, Budget(gpu))
+
+    def admit(self, allocation: Allocation) -> bool:
+        """Whether other ranks may map it now."""
+        allocation.idle_sweeps = 0
+        if allocation.is_mappable or allocation.lacks_handle:
+            return allocation.is_mappable
+        assert allocation.gpu is not None
+        budget: Budget = self.budget_of(allocation.gpu)
+        if budget.used + allocation.size <= budget.limit:
+            budget.measure()
+        if budget.used + allocation.size > budget.limit:
+            budget.wanted = max(budget.wanted, allocation.size if allocation.size <= budget.limit else 0)
+            _counters.fall_back("p2p", "an allocation is not mapped, since GPUMPI_MAPPED_LIMIT has no room for it")
+        elif self.exported.get(allocation.identity, allocation) is allocation and allocation.has_handle():
+            self.unexported.pop(allocation.identity, None)
+            self.exported[allocation.identity], allocation.is_mappable = allocation, True
+            budget.used += allocation.size
+        return allocation.is_mappable
+
+    def _withdraw(self, allocation: Allocation, budget: Budget) -> None:
+        budget.used -= allocation.size * allocation.is_mappable
+        allocation.is_mappable = False
+        self.withdrawn.append(allocation.identity)
+
+    def sweep(self) -> None:
+        allocation: Allocation
+        budget: Budget
+        for allocation in list(self.exported.values()):
+            allocation.idle_sweeps += 1
+            if allocation.look_whether_freed():
+                self._withdraw(self.exported.pop(allocation.identity), self.budgets[allocation.gpu])  # type: ignore[index]
+        for budget in self.budgets.values():
+            budget.measure()
+            if budget.used + budget.wanted > budget.limit:
+                self._make_room(budget)
+            budget.wanted = 0
+
+    def _make_room(self, budget: Budget) -> None:
+        allocation: Allocation
+        candidates = [each for each in self.exported.values() if each.is_mappable and each.gpu is budget.gpu]
+        for _, identity in sorted([(-each.idle_sweeps, each.identity) for each in candidates]):
+            allocation = self.exported[identity]
+            if budget.used + budget.wanted * (allocation.idle_sweeps > _IDLE_SWEEPS) > budget.limit:
+                self._withdraw(allocation, budget)
+
+
+exports = Exports()

@@ -1,0 +1,46 @@
+# cython: language_level=3
+"""Tells the gate of the queues' kernels, any of which may be about to wait for a peer."""
+
+from cython.cimports.cpython.pythread import PyThread_get_thread_ident
+
+from gpumpi._core.progress import Progress, progress
+from gpumpi._device.cuda import DeviceError
+from gpumpi._device.gate import Gate, Holder, gate
+from gpumpi._streams.sequencer import Sequencer
+
+_gate: Gate = gate
+_progress: Progress = progress
+
+
+class WaitingKernels(Holder):
+    sequencers: list[Sequencer]
+
+    def __init__(self) -> None:
+        self.sequencers = []
+
+    def gives_way(self, urgent: bool) -> bool:
+        """An urgent call is let through: allocating, registering and opening do not wait for a running kernel.
+
+        The program launches its graphs unseen, so while it has any, only its own threads may wait for the device.
+        """
+        sequencer: Sequencer
+        thread: int = PyThread_get_thread_ident()
+        for sequencer in [] if urgent else self.sequencers:
+            if sequencer.in_call or not sequencer.is_idle() or (thread == _progress.thread and sequencer.has_graphs()):
+                return False
+        return True
+
+    def look_for_obstacles(self, asks_driver: bool) -> None:
+        sequencer: Sequencer
+        for sequencer in self.sequencers[:]:
+            if not sequencer.is_idle():
+                _gate.cores_held = _gate.has_one_connection
+                try:
+                    _gate.locked = asks_driver and not _gate.cores_held and sequencer.ordering.is_driver_locked()
+                except DeviceError:  # whoever uses the GPU next will hear of it
+                    pass
+                return
+
+
+waiting_kernels = WaitingKernels()
+gate.holders.append(waiting_kernels)

@@ -1,0 +1,85 @@
+"""What other ranks may map of a program's memory: gpumpi's peers, and a CUDA-aware library."""
+
+import json
+
+import pytest
+
+pytestmark = pytest.mark.emulated
+AWARE = {"EMULATOR_OWN_GPUS": 1, "EMULATOR_TOUCHABLE": 1, "GPUMPI_CUDA_AWARE": "yes"}
+SEND = """
+        from gpumpi._core import background
+        background.CHORES_EVERY //= 25
+
+        def is_direct(array):
+            counts = support.Counts()
+            for _ in range(3):
+                comm.Sendrecv(array[: support.LARGE], peer, 0, target, peer)
+            return counts["p2p", "direct"] > 0
+
+        def open_mappings():
+            return gpumpi.stats()["mappings"]["open"]
+
+        target = support.blank(support.LARGE)
+"""
+
+
+def test_mapped_allocations_fit_beside_themselves_and_stay_open_until_freed(run):
+    source = """
+        import emulated_driver
+        # An eighth of the GPU is the most.
+        fitting, large = support.unpooled(128 << 20), support.unpooled((128 << 20) + 1)
+        assert not is_direct(large) and is_direct(fitting)
+        opened, mapped = gpumpi.stats()["mappings"]["opened"], open_mappings()
+        time.sleep(0.5)
+        assert is_direct(fitting) and gpumpi.stats()["mappings"]["opened"] == opened
+        comm.Barrier()
+        del fitting
+        support.until(lambda: open_mappings() == mapped - 1 and emulated_driver.calls("cuIpcCloseMemHandle"))
+        comm.Barrier()
+        # So is what is free.
+        array = support.unpooled(8 << 20)
+        with emulated_driver.memory_left((8 << 20) - 1):
+            assert not is_direct(array)
+        with emulated_driver.memory_left(8 << 20):
+            support.until(lambda: comm.allreduce(is_direct(array)) == 2)
+        report([why for why in gpumpi.stats()["fallbacks"] if "GPUMPI_MAPPED_LIMIT" in why])
+    """
+    job = run(SEND + source, env={"EMULATOR_MEMORY": 1 << 30, "GPUMPI_PROTOCOLS": "p2p"})
+    assert [len(reasons) for reasons in json.loads(job.stdout)] == [1, 1]
+
+
+def test_an_idle_allocation_makes_way_under_the_limit(run):
+    source = """
+        first, second, third = (support.unpooled(4 << 20) for _ in range(3))
+        assert is_direct(first) and is_direct(second)
+        mapped = open_mappings()
+        assert not is_direct(third)
+        support.until(lambda: is_direct(second) and comm.allreduce(is_direct(third)) == 2)
+        support.until(lambda: open_mappings() == mapped)
+        report(is_direct(first))
+    """
+    job = run(SEND + source, env={"GPUMPI_MAPPED_LIMIT": "8MiB", "GPUMPI_PROTOCOLS": "p2p"})
+    assert json.loads(job.stdout) == [False] * 2
+
+
+@pytest.mark.parametrize("peer_access", [1, 0])
+def test_the_library_gets_only_what_it_can_export_and_open(run, peer_access):
+    source = """
+        from gpumpi._core.job import job
+        from gpumpi._collectives.sequence import sequences
+        exchange("shared")
+        # As between nodes, where a whole collective goes to the library.
+        job.spans_nodes, sequences.node_of = True, [0, 1]
+        comm, found = comm.Dup(), []
+        for kind in ("device", "async"):
+            source, target = support.place(kind, support.pattern(1 << 20, comm.rank)), support.blank(2 << 20, kind)
+            for call in (lambda: comm.Allgather(source, target), lambda: comm.Sendrecv(source, peer, 0, target, peer)):
+                counts = support.Counts()
+                with forcing("aware"):
+                    call()
+                found.append(not counts["copies", "bytes_to_host"] and not counts["sent", "p2p", "bytes"])
+            support.assert_holds(target, numpy.r_[support.pattern(1 << 20, peer), support.pattern(1 << 20, 1)])
+        report(found)
+    """
+    job = run(source, env=AWARE | {"EMULATOR_PEER_ACCESS": peer_access})
+    assert json.loads(job.stdout) == [[bool(peer_access)] * 2 + [False] * 2] * 2

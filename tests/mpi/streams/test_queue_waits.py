@@ -1,0 +1,168 @@
+"""Queues whose peers are late or never come: what the wait holds up, and how it ends."""
+
+import concurrent.futures
+import threading
+import time
+
+import cupy
+import numpy as np
+import pytest
+
+import gpumpi
+from gpumpi import MPI
+from gpumpi._streams import lifetime
+from tests.mpi import support
+from tests.mpi.streams.ring import LEFT, RANK, RIGHT, SIZE, captured, check
+from tests.mpi.support import assert_holds, blank, device, pattern, side_stream, until
+
+pytestmark = pytest.mark.skipif(SIZE == 1, reason="needs a peer")
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """`Free` gives a call up after about 50 ms."""
+    monkeypatch.setattr(lifetime, "QUIET_PAUSES", 5)
+
+
+def test_free_raises_where_it_abandons_a_call(world, impatient):
+    queue = gpumpi.on_stream(world)
+    with side_stream("queue") as stream:
+        queue.Send(blank(8), RIGHT, 1)
+        if RANK == 0:
+            queue.Recv(blank(8), RANK, 2)
+            with pytest.raises(gpumpi.QueueError, match=r"abandoned a queued receive from rank 0 .* tag 2"):
+                queue.Free()
+        else:
+            queue.Free()
+        assert stream.done
+    with pytest.raises(RuntimeError, match="freed"):
+        queue.Barrier()
+
+
+def test_free_waits_for_calls_that_stand_behind_another_queues_late_peer(queue, world, impatient):
+    other, total, message = gpumpi.on_stream(world), device(np.ones(5000)), device(pattern(9, RANK))
+    if RANK == 0:
+        queue.Recv(message, 1)
+    other.Allreduce(MPI.IN_PLACE, total, stream=side_stream("queue" if RANK == 0 else "other"))
+    late = threading.Timer(0.4, queue.Send, (message, 0))
+    if RANK == 1:
+        late.start()
+    other.Free()
+    assert_holds(total, np.full(5000, float(SIZE)))
+    if RANK == 1:
+        late.join()
+    check(queue, message, pattern(9, max(RANK, 1)))
+
+
+def test_free_finishes_requests_that_were_never_waited_for(world):
+    queue, target = gpumpi.on_stream(world), blank(9000)
+    queue.Isend(source := device(pattern(9000, RANK)), RIGHT)
+    queue.Irecv(target, LEFT)
+    queue.Free()
+    del source
+    assert_holds(target, pattern(9000, LEFT))
+
+
+def test_abort_gives_the_gpu_back_and_raises_on_every_rank(world):
+    queue, array = gpumpi.on_stream(world), blank(8)
+    with side_stream("queue") as stream:
+        for _ in range(3):
+            queue.Recv(array, LEFT)
+        world.Barrier()
+        if RANK == 0:
+            assert not stream.done
+            queue.abort()
+        until(lambda: stream.done)
+        for call in (queue.synchronize, queue.Barrier):
+            with pytest.raises(gpumpi.QueueError, match="has aborted it" if RANK else "has been aborted"):
+                call()
+    queue.Free()
+    queue.abort()
+
+
+def test_threads_make_use_and_free_their_own_queues(world):
+    comms, gpu = [world.Dup() for _ in range(3)], cupy.cuda.Device().id
+
+    def work(index):
+        with cupy.cuda.Device(gpu), side_stream(f"thread {index}"):
+            for _ in range(2):
+                queue = gpumpi.on_stream(comms[index])
+                queue.Allreduce(MPI.IN_PLACE, totals[index])
+                queue.Free()
+
+    totals = [device(np.full(9, index)) for index in range(3)]
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, range(3)))
+    for index, comm in enumerate(comms):
+        assert_holds(totals[index], np.full(9, index * SIZE**2))
+        comm.Free()
+
+
+@pytest.mark.parametrize("handed_on_from", [0, 1 << 40], ids=["handed-on", "kept"])
+@pytest.mark.parametrize("in_graph", [False, True])
+def test_a_long_wait_keeps_one_lane_running(queue, world, monkeypatch, handed_on_from, in_graph):
+    sequencer, size = queue._queue.sequencer, 300_000
+    if sequencer.takes_turns:
+        pytest.skip("such a rank waits on its stream")
+    monkeypatch.setattr(sequencer, "handed_on_from", handed_on_from)
+    monkeypatch.setattr(sequencer, "patience", 50 if support.EMULATED else sequencer.patience)
+    total, lanes = blank(size, dtype="i4"), queue._queue.routes.geometry.lanes
+
+    def step():
+        queue.Allreduce(MPI.IN_PLACE, total)
+
+    run = captured(step).launch if in_graph else step
+    for late in (0, SIZE - 1):
+        total.set(np.arange(size, dtype="i4"))
+        if late != RANK:
+            run()
+            until(lambda: lanes - 1 <= parked_lanes(queue) <= lanes)
+        world.Barrier()
+        if late == RANK:
+            run()
+        check(queue, total, np.arange(size, dtype="i4") * SIZE)
+        assert parked_lanes(queue) == 0
+
+
+def parked_lanes(queue):
+    """The third word of the first lane's memory counts them."""
+    word, inner = np.zeros(1, np.uint32), queue._queue
+    inner.gpu.copy_and_wait(word.ctypes.data, inner.routes.lane_memory + 8, 4)
+    return int(word[0])
+
+
+def test_graphs_and_calls_on_different_streams_run_in_turn(queue, world):
+    total = blank(3, dtype="i8")
+    graphs = [captured(lambda op=op: queue.Allreduce(MPI.IN_PLACE, total, op)) for op in (MPI.SUM, MPI.PROD)]
+    total.set(np.ones(3, "i8"))
+    queue.synchronize()
+    with support.Gate() as gate:
+        graphs[0].launch()
+        graphs[1].launch(side_stream("other"))
+        queue.Allreduce(MPI.IN_PLACE, total, stream=side_stream())
+        time.sleep(0.02)
+        gate.open()
+    check(queue, total, np.full(3, SIZE**SIZE * SIZE))
+
+
+@pytest.mark.parametrize("protocol", ["staged", "shared", "p2p"], indirect=True)
+def test_a_transfer_goes_on_while_a_free_waits_for_the_queues_kernel(queue, comm, protocol):
+    if SIZE != 2:
+        pytest.skip("needs two ranks")
+    support.warm_up(comm)
+    array, word, junk = device(pattern(support.LARGE, RANK)), blank(8), support.unpooled(1 << 20)
+    if RANK == 0:
+        request = comm.Irecv(array, 1)
+        queue.Recv(word, 1)
+        comm.send(None, 1)
+        del junk
+        request.Wait()
+    else:
+        comm.recv(source=0)
+        time.sleep(0.1)
+        request = comm.Isend(array, 0)
+        try:
+            until(request.Test)
+        finally:
+            queue.Send(word, 0)
+    check(queue, array, pattern(support.LARGE, 1))

@@ -14,5 +14,8 @@ cdef extern from "gpumpi/_device/ordering.h" nogil:
     int launch_with_memory(i64 context, i64 kernel, unsigned blocks, unsigned threads, unsigned shared_bytes, i64 argument, i64 stream, bint early)
     int upload(i64 context, i64 to, i64 source, i64 length, i64 stream)
     int watch_graph(i64 context, i64 graph, i64 word)
-    int watch_submission(i64 context, i64 event, i64 stream, i64 words)
+    ctypedef struct Trial:
+        unsigned in_call, in_stream
+        i64 context, stream, zero
+    void start_trial(Trial *trial)
     int sched_yield()

@@ -113,17 +113,22 @@ static inline int give_to_graph(i64 graph, i64 word) {
 /* The word is set once the graph, every instance of it and all their launches are gone. */
 static inline int watch_graph(i64 context, i64 graph, i64 word) { BESIDE_CAPTURES(context, give_to_graph(graph, word)); }
 
-static void *try_submission(void *argument) {
-    i64 *words = (i64 *)argument;
-    if (!cuda.set_context(words[1])) cuda.record_event(words[2], words[3]);
-    set_word(words);
+typedef struct {
+    volatile unsigned in_call, in_stream; /* a copy of `zero` clears the second */
+    i64 context, stream, zero;
+} Trial;
+
+static void *try_copy(void *argument) {
+    Trial *trial = (Trial *)argument;
+    if (cuda.set_context(trial->context) || cuda.copy((i64)&trial->in_stream, trial->zero, 4, trial->stream)) trial->in_stream = 0;
+    trial->in_call = 0;
     return NULL;
 }
 
-/* The first of four words is set once a thread has got the event recorded. Python starts no thread at its exit. */
-static inline int watch_submission(i64 context, i64 event, i64 stream, i64 address) {
+/* On a thread of its own, which Python would not start at its exit. */
+static inline void start_trial(Trial *trial) {
     pthread_t thread;
-    i64 *words = (i64 *)address;
-    words[1] = context, words[2] = event, words[3] = stream;
-    return pthread_create(&thread, NULL, try_submission, words) || pthread_detach(thread);
+    trial->in_call = trial->in_stream = 1;
+    if (pthread_create(&thread, NULL, try_copy, trial)) trial->in_call = trial->in_stream = 0;
+    else pthread_detach(thread);
 }

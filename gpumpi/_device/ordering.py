@@ -7,7 +7,7 @@ A full stream makes its caller wait, perhaps for a peer that needs this rank's p
 import cython
 from cython.cimports.gpumpi._base.c_task import nanoseconds
 from cython.cimports.gpumpi._device import c_driver, c_ordering
-from cython.cimports.gpumpi._device.c_ordering import Capture, Recorder
+from cython.cimports.gpumpi._device.c_ordering import Capture, Recorder, Trial
 from cython.cimports.libc.stdlib import calloc, free
 
 from gpumpi._device import cuda
@@ -31,12 +31,12 @@ def _check(code: int, action: str) -> None:
 
 
 class Watch:
-    """Tells when something is over. Another thread sets its word, which must live until then."""
+    """Tells when a graph can no longer run. Another thread sets its word, which must live until then."""
 
     word: int
 
     def __init__(self) -> None:
-        self.word = cython.cast(cython.longlong, calloc(4, 8))
+        self.word = cython.cast(cython.longlong, calloc(1, 8))
         if not self.word:
             raise MemoryError
 
@@ -48,17 +48,43 @@ class Watch:
             free(cython.cast(cython.p_void, self.word))
 
 
+class Probe:
+    """Finds out whether a call that gives the GPU work would block. CUDA has no query for that, so a thread tries one.
+
+    That is a copy to the host, which passes a waiting kernel even if all streams share one hardware queue.
+    """
+
+    trial: int  # it lasts as long as the process, since its thread may
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.trial = gpu.allocate_flags(cython.sizeof(Trial))
+        trial = cython.cast(cython.pointer(Trial), self.trial)
+        trial.context, trial.stream, trial.zero = gpu.handle, gpu.context.new_stream(), gpu.allocate(4)
+        gpu.copy_and_wait(trial.zero, self.trial, 4)
+
+    def is_driver_locked(self) -> bool:
+        trial = cython.cast(cython.pointer(Trial), self.trial)
+        deadline: int = nanoseconds() + _LOCKED_AFTER_NANOSECONDS
+        if not trial.in_call and not trial.in_stream:  # or else more of them would fill the stream
+            c_ordering.start_trial(trial)
+            with cython.nogil:
+                while trial.in_call and nanoseconds() < deadline:
+                    c_ordering.sched_yield()
+        return trial.in_call != 0
+
+
+_probes: dict[Gpu, Probe] = {}
+
+
 class Ordering:
     context: int
     early: bool  # a kernel may start while the one ahead of it still runs
     capture: Capture  # of the stream that was last looked at
     recorder: Recorder  # in the graph that was last watched
-    gpu: Gpu
-    probe: Watch | None
-    probe_event: int
+    probe: Probe
 
     def __init__(self, gpu: Gpu) -> None:
-        self.gpu, self.context, self.probe_event = gpu, gpu.handle, gpu.record(gpu.service_stream)
+        self.context, self.probe = gpu.handle, _probes.get(gpu) or _probes.setdefault(gpu, Probe(gpu))
         # Older drivers cannot capture such a launch.
         self.early = gpu.hardware.architecture >= 90 and cuda.call("cuDriverGetVersion") >= 12030
         for index, name in enumerate(FUNCTIONS):
@@ -80,23 +106,6 @@ class Ordering:
         """Each launch of the graph will record it behind the kernel that has just been captured."""
         code: int = c_ordering.record_in_graph(self.context, stream, event, cython.address(self.recorder))
         _check(code, "adding an event to the graph")
-
-    def is_driver_locked(self) -> bool:
-        """Whether a call that gives the GPU work would block. CUDA has no query for that, so a thread tries one."""
-        deadline: int = nanoseconds() + _LOCKED_AFTER_NANOSECONDS
-        probe: Watch | None = self.probe
-        if probe is not None and not probe.is_over():
-            return True
-        if not self.gpu.has_fired(self.probe_event):  # more of them would fill the stream
-            return False
-        probe = Watch()
-        if c_ordering.watch_submission(self.context, self.probe_event, self.gpu.service_stream, probe.word):
-            return False
-        self.probe = probe
-        with cython.nogil:
-            while not c_driver.read_flag(probe.word) and nanoseconds() < deadline:
-                c_ordering.sched_yield()
-        return not probe.is_over()
 
     def record(self, event: int, stream: int) -> None:
         with cython.nogil:

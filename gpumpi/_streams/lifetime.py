@@ -160,9 +160,8 @@ class Queue:
             warn(f"has waited {settings.stall_warning:g} s on {describe_wait(*wait)}{self.local_cause()}")
 
     def local_cause(self) -> str:
-        with suppress(DeviceError):
-            if self.ordering.is_driver_locked():
-                return f"\ngpumpi: {LOCKED_DRIVER}"
+        if self.ordering.probe.is_driver_locked():
+            return f"\ngpumpi: {LOCKED_DRIVER}"
         has_rivals = job.outstanding or sum(not queue.sequencer.is_idle() for queue in list(queues.live)) > 1
         return f"\ngpumpi: {SHARED_CONNECTIONS}" if has_rivals else ""
 

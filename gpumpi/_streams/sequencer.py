@@ -349,6 +349,6 @@ class Sequencer:
         self.graphs = [graph for graph in self.graphs if not graph[0].is_over()]
 
     def give_back_events(self) -> None:
-        for event in (self.running.event, self.captured.event, self.ordering.probe_event):
+        for event in (self.running.event, self.captured.event):
             if event:
                 self.gpu.spare_events.push(event)

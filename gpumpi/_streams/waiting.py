@@ -4,7 +4,6 @@
 from cython.cimports.cpython.pythread import PyThread_get_thread_ident
 
 from gpumpi._core.progress import Progress, progress
-from gpumpi._device.cuda import DeviceError
 from gpumpi._device.gate import Gate, Holder, gate
 from gpumpi._streams.sequencer import Sequencer
 
@@ -35,10 +34,7 @@ class WaitingKernels(Holder):
         for sequencer in self.sequencers[:]:
             if not sequencer.is_idle():
                 _gate.cores_held = _gate.has_one_connection
-                try:
-                    _gate.locked = asks_driver and not _gate.cores_held and sequencer.ordering.is_driver_locked()
-                except DeviceError:  # whoever uses the GPU next will hear of it
-                    pass
+                _gate.locked = asks_driver and sequencer.ordering.probe.is_driver_locked()
                 return
 
 

@@ -64,8 +64,16 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(marker)
 
 
+@pytest.fixture(scope="session")
+def _compiled_kernels(request, tmp_path_factory):
+    """Or else every rank of the first job would compile them, within that job's time limit."""
+    program = "import gpumpi; gpumpi.on_stream(gpumpi.MPI.COMM_SELF).Free()"
+    launcher = launching.Launcher(request.config.getoption("--gpu"), tmp_path_factory.mktemp("kernels"))
+    launcher.python("-c", program, ranks=None, timeout=300)
+
+
 @pytest.fixture
-def launch(request, tmp_path):
+def launch(request, tmp_path, _compiled_kernels):
     return launching.Launcher(request.config.getoption("--gpu"), tmp_path)
 
 

@@ -303,7 +303,7 @@ class Sequencer:
         if waits and table.awaited_bytes >= self.handed_on_from:
             order.hands_on, order.patience = True, min(_SHORT_PATIENCE, patience)
             self._launch_kernel(kernel)
-            order.hands_on, order.continues, order.resumes = False, True, c_link.LANE_PARKED
+            order.hands_on, order.continues, order.resumes = False, True, c_link.LANE_HANDED_ON
             order.steps = order.solo = 0
         order.patience = patience
         self._launch_kernel(kernel)

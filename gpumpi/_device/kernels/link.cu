@@ -20,32 +20,44 @@ GPUMPI_INLINE void open_windows(Lane &lane, bool &is_taken) {
     if (order.shared_words) lane.links = (const LinkEnd *)lane.shared_table();
 }
 
-/* Takes the lane through the two general courses. Returns the next lane for the block, or a negative number. */
-template <bool REDUCES> GPUMPI_INLINE int serve(const Lane &lane, int step, bool matches, bool keeps) {
-    const LinkOrder &order = lane.order;
-    const Expectation expectation{lane};
-    const Matching matching{lane};
-    bool expects = true;
-    for (;; step++) {
-        bool takes_over = expects && (matches || !expectation.plan(step));
-        if (takes_over) matching.take_over(step, keeps || order.continues), expects = false;
-        if (!expects && !matching.find_work(takes_over, keeps)) break;
-        bool is_last = expects && step + 1 == order.steps + order.receives;
-        if (is_last && !order.lends) let_next_kernel_start();
-        lane.move<REDUCES>(expects ? order.longest : order.slot_size);
-        lane.publish();
-        if (is_last && (!order.lends || expectation.await_returns())) break;
-        matches |= is_last;
-        lane.end_round();
-        expects ? __syncthreads() : matching.commit();
-    }
-    EACH_FROM_LAST(i, order.links) {
+GPUMPI_INLINE void close_windows(const Lane &lane) {
+    EACH_FROM_LAST(i, lane.order.links) {
         const Window &window = lane.windows()[i];
         lane.counts_of(lane.links[i]) = {window.counts.fragments + window.moved, window.counts.acknowledged};
     }
-    if (!expects) return matching.leave(), Parking{lane}.move_on(keeps);
-    if (threadIdx.x == 0) lane.memory().state = order.suspends;
-    return -1;
+}
+
+/* Returns whether the lane has finished. If not, `step` is where matching takes over. */
+template <bool REDUCES> GPUMPI_INLINE bool run_as_expected(const Expectation &lane, int &step) {
+    const LinkOrder &order = lane.order;
+    for (bool is_last = false; !is_last && lane.plan(step); step++) {
+        is_last = step + 1 == order.steps + order.receives;
+        if (is_last && !order.lends) let_next_kernel_start();
+        lane.move<REDUCES>(order.longest);
+        lane.publish();
+        if (is_last && (!order.lends || lane.await_returns())) return true;
+        lane.end_round();
+        __syncthreads();
+    }
+    return false;
+}
+
+/* It has its own copy of `move`, since a loop for both courses would leave the expected one short of registers. */
+template <bool REDUCES> GPUMPI_INLINE void run_by_matching(Matching lane, int step) {
+    for (bool keeps = false;; keeps = true) {
+        lane.take_over(step, keeps || lane.order.continues);
+        for (bool first = true; lane.find_work(first, keeps); first = false) {
+            lane.move<REDUCES>(lane.order.slot_size);
+            lane.publish();
+            lane.end_round();
+            lane.commit();
+        }
+        close_windows(lane);
+        lane.leave();
+        if ((lane.number = Parking{lane}.move_on(keeps)) < 0) return;
+        EACH(i, lane.order.links) lane.windows()[i] = first_window(lane, i, lane.counts_of(lane.links[i]));
+        __syncthreads();
+    }
 }
 
 /* There are three courses, each slower and more general than the one before, which it can take over from. */
@@ -67,10 +79,9 @@ template <bool REDUCES> GPUMPI_INLINE void advance(const LinkOrder &order) {
         if (threadIdx.x == 0) lane.memory().state = LANE_FREE;
         return;
     } else if (order.solo) solo.count_sends(), step = 1, matches = true;
-    for (bool keeps = false; (lane.number = serve<REDUCES>(lane, step, matches, keeps)) >= 0; keeps = matches = true) {
-        EACH(i, order.links) lane.windows()[i] = first_window(lane, i, lane.counts_of(lane.links[i]));
-        __syncthreads();
-    }
+    if (matches || !run_as_expected<REDUCES>({lane}, step)) return run_by_matching<REDUCES>({lane}, step);
+    close_windows(lane);
+    if (threadIdx.x == 0) lane.memory().state = order.suspends;
 }
 
 #if __CUDA_ARCH__ < 700

@@ -100,7 +100,7 @@ typedef struct {
 } Advance;
 
 /* Any other state of a lane is the number of a launch that has left transfers unfinished. */
-enum { LANE_FREE, LANE_RUNNING, LANE_PARKED, LANE_ABORTED, FIRST_SUSPENSION };
+enum { LANE_FREE, LANE_RUNNING, LANE_PARKED, LANE_HANDED_ON, LANE_ABORTED, FIRST_SUSPENSION };
 
 typedef struct {
     unsigned state;

@@ -15,11 +15,14 @@ struct Parking : Lane {
         return parks || atomicAdd(count, ~0u) > 1;
     }
 
+    /* The second launch's keeper must leave a lane alone whose own block has yet to start. */
+    METHOD unsigned parked() const { return order.hands_on ? LANE_HANDED_ON : LANE_PARKED; }
+
     METHOD int claim_parked() const {
         for (int next = number;;) {
             let_others_run();
             next = (next + 1) % gridDim.x;
-            if (atomicCAS(&memories()[next].state, LANE_PARKED, LANE_RUNNING) == LANE_PARKED) return next;
+            if (atomicCAS(&memories()[next].state, parked(), LANE_RUNNING) == parked()) return next;
         }
     }
 
@@ -34,7 +37,7 @@ struct Parking : Lane {
         if (threadIdx.x == 0) {
             const bool goes_on = stays(keeps, parks);
             __threadfence();
-            atomicExch(&memory().state, parks ? LANE_PARKED : block().stopped ? LANE_ABORTED : order.suspends);
+            atomicExch(&memory().state, parks ? parked() : block().stopped ? LANE_ABORTED : order.suspends);
             if (keeps && !goes_on && order.hands_on) atomicExch(&memories()->parked_lanes, 0);
             block().next_lane = goes_on ? claim_parked() : -1;
             __threadfence();

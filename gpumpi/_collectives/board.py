@@ -142,8 +142,8 @@ class Board(Ballot):
         rank: int
         for rank in range(self.team.size if self.own else 0):
             line: int = self._line_of(rank)
-            is_in_it: bool = line > 0 and c_board.barriers_on(line) == c_board.barriers_on(self.own) + 1
-            if is_in_it and self._vote_of(rank) == c_board.UNDECIDED:
+            following: int = (c_board.barriers_on(self.own) + 1) % c_board.BARRIERS
+            if line > 0 and c_board.barriers_on(line) == following and self._vote_of(rank) == c_board.UNDECIDED:
                 return True
         return False
 

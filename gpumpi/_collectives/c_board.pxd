@@ -4,7 +4,7 @@ cdef extern from "gpumpi/_collectives/board.h":
     enum: UNDECIDED, AGREED, MISMATCHED, SPOILED, GIVEN_UP, DECLINED, AGAINST, UNREADABLE, LEAST_DIGEST
     enum: WITHDRAWING, WITHDRAWN, RETURNED, ATTENDS
     enum: READY_STAGE, MAPPED_STAGE, DONE_STAGE, FAILED, TOO_LONG, OUT_OF_REACH, NEVER_IN_REACH
-    enum: MOST_EDGES, NOTICES, BOARD_LINES
+    enum: MOST_EDGES, NOTICES, BOARD_LINES, BARRIERS
     ctypedef struct RegionRecord:
         i64 identity, address, size, gpu, lasting
         char handle[64]

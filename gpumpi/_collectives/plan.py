@@ -14,6 +14,7 @@ from gpumpi._device.gpu import Gpu
 from gpumpi._memory.pool import Slot
 from gpumpi._memory.regions import Region
 
+_MOST_RANKS_IN_A_SCAN: int = 4096  # each owner holds a row of every rank
 _PER_THREAD_STREAM: int = 2
 _NOBODY: list[int] = []
 _ONE_EDGE: list[int] = [0]
@@ -174,6 +175,8 @@ class Plan:
         team: Team = self.team
         self.block = source.nbytes
         require(0 <= self.root < team.size)
+        if team.size > _MOST_RANKS_IN_A_SCAN and self.method.role in (c_roles.SCAN, c_roles.EXSCAN):
+            raise Unsuited("the scan has too many ranks")
         if self.method.role >= c_roles.REDUCE_SCATTER:
             assert target is not None
             if counts is None:

@@ -16,8 +16,6 @@ from gpumpi._collectives.plan import Plan, Side, Unsuited, plan_for, require, si
 from gpumpi._collectives.staging import Staging
 from gpumpi._core.team import Team
 
-_MOST_RANKS_IN_A_SCAN: int = 4096  # each owner holds a row of every rank
-
 
 class Proposal:
     """A persistent request asks for a plan at each start, so what the program may free or change is read only once."""
@@ -84,8 +82,6 @@ class Proposal:
         require(source is not None and (target is not None or not gets_result))
         assert source is not None
         require(gets_result or target is None or target.nbytes == source.nbytes)
-        if (role == c_roles.SCAN or role == c_roles.EXSCAN) and plan.team.size > _MOST_RANKS_IN_A_SCAN:
-            raise Unsuited("the scan has too many ranks")
         plan.element, plan.operation = self.codes
         plan.in_place = self.sent is None
         plan.reduce(source, target if gets_result else None, self.element_size, self.counts)

@@ -267,7 +267,7 @@ class Choice:
         self.method, self.comm, self.staging, self.sequence = method, comm, staging, _sequences.get(comm)
         self.weight = weigh(method, self.sequence, send, receive)
         self.reason = _obstacle(method, self.sequence, self.weight)
-        if self.reason is None and _hands_over(method, self.sequence) and staging.suits_library(comm):
+        if self.reason is None and _hands_over(method, self.sequence) and self.staging.suits_library(comm):
             self.reason = "the library is CUDA-aware"
         if self.reason is None:
             try:

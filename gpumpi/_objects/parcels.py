@@ -155,9 +155,11 @@ class Parcels:
             first = next((first for first in firsts if ledger.claim(first, count)), None)
             if first is None:
                 return None
-            for number in range(first - tags(), first + count - tags()):
-                if number in ledger.skipped and ledger.claim(number, 1):  # never loaded, and its tag has come round
-                    self.discard(sender, number)
+            # Those that were never loaded, and whose tags have come round.
+            for lap in range(first % tags() - tags(), first, tags()) if ledger.skipped else ():
+                for number in range(lap, lap + count):
+                    if number in ledger.skipped and ledger.claim(number, 1):
+                        self.discard(sender, number)
             return deque(range(first, first + count))
 
     def _post(self, buffer: Buffer, sender: int, number: int, blocking: bool) -> Operation:

@@ -149,12 +149,18 @@ class Messages:
                     request.buffer = _specs.renew(request.buffer, True)
             self._add_streams(requests)
             self.call.enter(sequencer)
-            for request in requests:
-                if request.pending:  # it is in the list twice
-                    raise MPI.Exception(MPI.ERR_REQUEST)
-                if request.link is not None:
-                    sequencer.post(request)
-                    request.stream = self.call.stream
+            earlier: int = len(sequencer.pending)
+            try:
+                for request in requests:
+                    if request.pending:  # it is in the list twice
+                        raise MPI.Exception(MPI.ERR_REQUEST)
+                    if request.link is not None:
+                        sequencer.post(request)
+                        request.stream = self.call.stream
+            except BaseException:
+                while len(sequencer.pending) > earlier:
+                    sequencer.pending.pop().pending = False
+                raise
             self.call.leave(sequencer, None)
         finally:
             self.call.end()

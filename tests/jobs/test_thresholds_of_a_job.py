@@ -62,20 +62,23 @@ def test_tags_of_parcels_and_count_of_barriers_wrap_around(run):
         barriers = ctypes.c_int.from_address(sequences.get(comm).board.own + 60)
         barriers.value, counted = (1 << 30) - 2, []
         for _ in range(3):
+            # Rank 0 starts this before the barrier, and rank 1 after it.
+            request = None if comm.rank else comm.Iallreduce(MPI.IN_PLACE, support.blank(3))
             comm.Barrier()
+            (request or comm.Iallreduce(MPI.IN_PLACE, support.blank(3))).Wait()
             counted.append([barriers.value, summed(comm) == "staged"])
         job.largest_tag, loaded = 4, 0
-        for number in range(11):
+        for number in range(14):
             if comm.rank == 0:
                 comm.send(support.device(support.pattern(9, number)), 1)
-            elif number == 1:  # never loaded, so its parcel is still there when its tag comes round
+            elif number in (1, 5):  # never loaded, so their parcels are still there when their tag comes round
                 comm.Recv(bytearray(1000), 0)
             else:
                 support.assert_holds(comm.recv(source=0), support.pattern(9, number))
         report([counted, gpumpi.stats()["objects"]["received"]])
     """
     counted = [[(1 << 30) - 1, False], [0, False], [1, False]]
-    assert json.loads(run(SUMMED + source).stdout) == [[counted, 0], [counted, 10]]
+    assert json.loads(run(SUMMED + source).stdout) == [[counted, 0], [counted, 12]]
 
 
 @pytest.mark.emulated

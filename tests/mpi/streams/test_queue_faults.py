@@ -127,7 +127,12 @@ def test_graph_is_skipped_while_a_request_is_half_done(queue):
 
 def test_too_many_pending_requests(queue):
     array = blank(1)
-    requests = [queue.Isend(array[:0], RIGHT) for _ in range(512)] + [queue.Irecv(array, LEFT) for _ in range(512)]
+    requests = [queue.Isend(array[:0], RIGHT) for _ in range(512)] + [queue.Irecv(array, LEFT) for _ in range(511)]
+    last, surplus = (queue.Recv_init(array, LEFT) for _ in range(2))
+    with pytest.raises(RuntimeError, match="1024 pending"):
+        MPI.Prequest.Startall([last, surplus])
+    last.Start()
+    requests.append(last)
     with pytest.raises(RuntimeError, match="1024 pending"):
         queue.Irecv(array, LEFT)
     MPI.Request.Waitall(requests)

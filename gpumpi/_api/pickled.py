@@ -53,12 +53,14 @@ def send_methods(blocking: str, nonblocking: str) -> tuple[Callable[..., None], 
     def send(self: Any, obj: Any, dest: int, tag: int = 0) -> None:
         if may_hold_arrays(obj, dest):
             data, crowded = pack(self, obj, dest)
-            if job.outstanding:
+            if crowded is not None:  # a receive that is posted ends the wait too, as MPI requires
+                request, crowded.pickle = post(self, data, True, dest, tag), data
+                parcels.await_room(crowded, math.inf, request.Test)
+                request.free()
+            elif job.outstanding:
                 completion.wait(post(self, data, False, dest, tag), None, BUFFER)
             else:
                 send_bytes(self, data, dest, tag)
-            if crowded is not None:
-                parcels.await_room(crowded, math.inf)
         elif job.outstanding:
             completion.wait(isend(self, obj, dest, tag), None, BUFFER)
         else:

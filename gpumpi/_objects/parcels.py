@@ -43,6 +43,7 @@ class Shipment:
     """The sends of one pickle's parcels."""
 
     nbytes: int
+    pickle: bytes | None  # of a send whose request has been freed
     crowded: bool
     sends: list[Operation]
     numbers: dict[int, list[int]]  # for each world rank, the first parcel of each time that it loads
@@ -119,11 +120,13 @@ class Parcels:
             progress.poll()
         return shipment
 
-    def await_room(self, shipment: Shipment, seconds: float) -> None:
+    def await_room(self, shipment: Shipment, seconds: float, is_matched: Callable[[], bool] = bool) -> None:
         """Until the shipment has been delivered, or so many others that it is no longer one too many."""
         deadline = time.monotonic() + seconds
         with progress:
             while self.is_crowded(shipment.nbytes) and not shipment.is_delivered() and time.monotonic() < deadline:
+                if is_matched():
+                    return
                 progress.step()
                 self.release_oldest()
 

@@ -26,6 +26,7 @@ class HostCall(Group):
 
     stand_ins: dict[str, StandIn]  # by the name of the argument
     counted: bool  # the status says how many bytes to deliver
+    most: int  # the bytes that the library is going to write, if that is known and not negative
     read_start: ReadStart | None  # and is cut down to the end of this file
     loading: bool
     begun: bool
@@ -33,7 +34,7 @@ class HostCall(Group):
     on_loaded: Any  # is given each stand-in that the library only reads, with the engine locked
 
     def __init__(self, stand_ins: dict[str, StandIn]) -> None:
-        self.stand_ins = stand_ins
+        self.stand_ins, self.most = stand_ins, -1
         _mpi.clear_status(self.status())
 
     def start_loading(self) -> None:
@@ -106,6 +107,7 @@ class HostCall(Group):
 
     def _scatter(self, most: int) -> None:
         stand_in: StandIn
+        most = self.most if most < 0 else most
         try:
             for stand_in in self.stand_ins.values():
                 if stand_in.delivers:

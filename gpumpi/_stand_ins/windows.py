@@ -1,6 +1,7 @@
 """One-sided calls on stand-ins, which the library may use until the window is synchronised."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -74,11 +75,12 @@ def unfinished_of(window: MPI.Win) -> Unfinished:
     return unfinished
 
 
-def fills(result: StandIn, target: Any, origin: StandIn | None, fetches: bool) -> bool:
-    """Whether the library is sure to write all of it. Without a count, the target has that of the origin."""
-    if isinstance(target, list | tuple) and len(target) > 1:
-        return len(target) == 3 and isinstance(target[2], MPI.Datatype) and target[1] * target[2].size == result.nbytes
-    return not fetches or (origin is not None and origin.nbytes == result.nbytes)
+def bytes_at(target: Any, model: StandIn | None) -> int:
+    """What the library writes into the result, or -1 if that is unknown. The model gives the default count and type."""
+    if not isinstance(target, list | tuple) or len(target) < 2:
+        return -1 if model is None else model.nbytes
+    datatype = target[2] if len(target) > 2 else model and model.datatype
+    return operator.index(target[1]) * datatype.size if isinstance(datatype, MPI.Datatype) else -1
 
 
 def refuse_arithmetic_on_halves(stand_in: StandIn, op: object) -> None:
@@ -98,9 +100,10 @@ def access(method: Method, window: MPI.Win, arguments: dict[str, Any]) -> Any:
         return method(window, **arguments)
     for stand_in in stand_ins.values() if reduces and "compare" not in arguments else ():
         refuse_arithmetic_on_halves(stand_in, arguments.get("op", MPI.SUM))
-    if (result := candidates[written]) is not None:  # what the library leaves must be the array's own bytes
-        result.loads = not fills(result, arguments.get("target"), candidates["origin"], "accumulate" in name)
     call, unfinished = HostCall(stand_ins), unfinished_of(window)
+    if (result := candidates[written]) is not None:
+        call.most = bytes_at(arguments.get("target"), candidates["origin"] if "accumulate" in name else result)
+        result.loads = call.most < 0  # so that what the library leaves is the array's own bytes
     if unfinished.locks and unfinished.held >= MOST_HELD:
         synchronise(MPI.Win.Flush_local, window, {"rank": target})
     call.on_loaded = unfinished.share

@@ -242,6 +242,27 @@ def test_small_snapshots_have_a_limit_too(comm, monkeypatch, size, leaving):
         assert_holds(comm.recv(None, 0), pattern(size, seed))
 
 
+def test_a_send_past_the_limit_ends_when_its_receive_is_posted(comm, monkeypatch):
+    monkeypatch.setattr(parcels, "MOST_BACKLOG", 0)
+    requests = [comm.irecv(source=0) for _ in range(2 * comm.rank)]
+    for seed in range(2 - len(requests)):
+        comm.send(device(pattern(LARGE, seed)), 1)
+    comm.Barrier()
+    for seed, array in enumerate(MPI.Request.waitall(requests)):
+        assert_holds(array, pattern(LARGE, seed))
+
+
+def test_a_send_past_the_limit_ends_when_others_have_made_room(comm, monkeypatch):
+    monkeypatch.setattr(parcels, "MOST_BACKLOG", 2 * LARGE + 1)
+    await_release()
+    for seed in range(4 * (1 - comm.rank)):
+        comm.send(device(pattern(LARGE, seed)), 1)
+    for seeds in ([0, 1], [2, 3]):
+        for seed in seeds * comm.rank:
+            assert_holds(comm.recv(source=0), pattern(LARGE, seed))
+        comm.Barrier()
+
+
 def test_a_buffered_send_past_the_limit_keeps_its_snapshot_on_the_host(comm, monkeypatch):
     monkeypatch.setattr(packing, "MOST_BACKLOG", LARGE)
     await_release()

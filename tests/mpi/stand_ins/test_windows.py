@@ -173,7 +173,15 @@ def test_a_short_target_leaves_the_rest_of_the_array(comm, window, call, count):
         request.Wait()
     window.Unlock(peer)
     assert_holds(result, np.r_[initial(peer)[:count], -initial(9)[count:]])
-    assert counts["copies", "bytes_to_host"] == 8 * COUNT * (count < COUNT)
+    assert (counts["copies", "bytes_to_host"], counts["copies", "bytes_from_host"]) == (0, 8 * count)
+
+
+def test_a_target_whose_type_is_that_of_a_host_origin(comm, window):
+    peer, result = 1 - comm.rank, blank(4, dtype=np.int64)
+    window.Lock(peer)
+    window.Get_accumulate(np.zeros(4, np.int64), result, peer, [2, 4])
+    window.Unlock(peer)
+    assert_holds(result, initial(peer)[2:6])
 
 
 def test_float16_is_summed_as_such_or_refused(comm, window):

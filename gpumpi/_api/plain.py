@@ -86,6 +86,7 @@ def freeing(method: Any) -> Any:
     def call(self: Any) -> None:
         # Looking also takes a name that was never used out of `unborn`.
         sequence: Sequence | None = _sequences.find(self)
+        communicators.free_unneeded()
         if sequence is None or not sequence.undecided or not communicators.put_off_free(self):
             method(self)
 
@@ -98,6 +99,7 @@ def naming(method: Any) -> Any:
     def call(self: Any, *positional: Any, **keywords: Any) -> Any:
         parent: Sequence | None = _sequences.find(self) if _sequences.active else None
         _settle(self)
+        communicators.free_unneeded()
         result = method(self, *positional, **keywords)
         if parent is None or not parent.name:
             return result

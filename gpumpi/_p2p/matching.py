@@ -187,7 +187,6 @@ class Communicators:
 
     def put_off_free(self, comm: Any) -> bool:
         """If persistent requests can still be started on it, only nulls the program's handle, and returns True."""
-        self.free_unneeded()
         communicator: Communicator | None = self.find(comm)
         if communicator is None or not communicator.claims or comm in (MPI.COMM_WORLD, MPI.COMM_SELF):
             return False
@@ -196,15 +195,19 @@ class Communicators:
         return True
 
     def free_unneeded(self) -> None:
+        """The hooks call this for each `Free`, also for the one in here, which then finds nothing to do."""
         communicator: Communicator
-        for _ in range(len(self.unclaimed)):
-            if not self.unclaimed:  # another thread has taken the rest
-                break
-            communicator = self.unclaimed.popleft()
-            if communicator.is_needed():
-                self.unclaimed.append(communicator)
-            elif not communicator.freed and not MPI.Is_finalized():
-                communicator.plain.Free()
+        candidates, self.unclaimed = self.unclaimed, deque()
+        needed: list[Communicator] = []
+        try:
+            while candidates:
+                communicator = candidates.popleft()
+                if communicator.is_needed():
+                    needed.append(communicator)
+                elif not communicator.freed and not MPI.Is_finalized():
+                    communicator.plain.Free()
+        finally:
+            self.unclaimed.extend([*needed, *candidates])
 
     def forget(self, comm: object, keyval: int, handle: int) -> None:
         communicator: Communicator | None = self.by_handle.pop(handle, None)

@@ -118,8 +118,9 @@ def test_freeing_a_communicator_does_not_look_at_the_others_that_are_still_neede
     MPI.Request.Waitall(requests)
     assert_holds(array, np.full(array.shape, 2, np.int8))
     del requests
-    comm.Dup().Free()
+    successor = comm.Dup()
     assert all(each.freed for each in records)
+    successor.Free()
 
 
 @pytest.mark.parametrize("kinds", [("host", "host"), ("device", "host"), ("host", "device")], ids="-".join)

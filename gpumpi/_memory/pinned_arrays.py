@@ -14,7 +14,7 @@ from gpumpi._device import cuda
 from gpumpi._device.gpu import gpus
 from gpumpi._memory import regions
 from gpumpi._memory.disposal import disposal
-from gpumpi._memory.pool import Slot
+from gpumpi._memory.pool import Slab, Slot
 from gpumpi._memory.pools import pools
 
 
@@ -29,22 +29,31 @@ class Lease:
         self.slot.release()
 
 
-class Fork(threading.local):
+class Fork:
     """The arrays lie in shared memory, so a forked child gets a copy. The parent makes it, as it goes on first."""
 
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # no array is made between the copy and the fork
+        self.copies: list[tuple[regions.HostRegion, Slab]] = []
+
     def copy(self) -> None:
-        self.copies = [(regions.private_copy(slab.region), slab.region) for slab in list(pools.user.slabs) if slab.used]
+        self.lock.acquire()
+        self.copies = [(regions.private_copy(slab.region), slab) for slab in list(pools.user.slabs) if slab.used]
 
     def drop_copies(self) -> None:
         while self.copies:
             self.copies.pop()[0].close()
+        self.lock.release()
 
     def take_copies(self) -> None:
+        self.lock = threading.RLock()
+        for copy, slab in self.copies:
+            if slab.used:  # or else another thread may have given it back since
+                regions.move_over(copy, slab.region)
+        self.copies = []
         pools.user.disown()
         pools.renew_user_pool()
         disposal.regions.clear()
-        while self.copies:
-            regions.move_over(*self.copies.pop())
 
 
 fork = Fork()
@@ -67,7 +76,8 @@ def empty_pinned(shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLik
     gpu = gpus.latest
     if gpu is None and (ordinal := cuda.current_ordinal()) is not None:
         gpu = gpus.get(ordinal)
-    slot = pools.user.acquire(nbytes, gpu)
+    with fork.lock:
+        slot = pools.user.acquire(nbytes, gpu)
     if slot is None:
         raise MemoryError(f"no memory for a pinned array of {nbytes} bytes; gpumpi.stats() has the reason")
     slot.region.pin(gpu)

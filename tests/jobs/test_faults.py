@@ -221,6 +221,24 @@ def test_forked_child_has_its_own_copy_of_pinned_arrays(run):
 
 
 @emulated
+def test_no_pinned_array_is_made_between_the_copy_and_the_fork(run):
+    first = """
+        import os, threading
+        # This hook runs after gpumpi's own.
+        os.register_at_fork(before=lambda: (maker.start(), maker.join(0.1)))
+    """
+    source = """
+        made = []
+        maker = threading.Thread(target=lambda: made.append(gpumpi.empty_pinned(100)))
+        if not (child := os.fork()):
+            os._exit(len(made))
+        maker.join()
+        report([os.waitpid(child, 0)[1], len(made)])
+    """
+    assert json.loads(run(source, first, ranks=1, timeout=20).stdout) == [[0, 1]]
+
+
+@emulated
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 def test_another_user_cannot_open_a_segment(run):
     source = """

@@ -44,7 +44,7 @@ def stats() -> dict[str, Any]:
             "shared": usage([pools.shared], pools.shared.limit),
             "outbox": usage(pools.outboxes.values(), settings.outbox_limit),
             "scratch": usage(pools.scratches.values(), SCRATCH_LIMIT),
-            "tables": usage(pools.tables.values(), 0),
+            "tables": usage([*pools.tables.values(), pools.host_tables], 0),
             "user": usage([pools.user], 0),
         },
         "queues": {

@@ -109,7 +109,7 @@ class Copier:
 
     def _copy_pageable(self, lane: Lane, task: Task, buffer: Buffer, offset: int, length: int, flat: int) -> None:
         """The GPU cannot reach such memory, so the driver copies it while we wait."""
-        if _gate.locked:
+        if _gate.is_locked():
             self.put_off.append((lane, task, buffer, offset, length, flat))
             return
         try:

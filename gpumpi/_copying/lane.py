@@ -129,6 +129,11 @@ class Lane:
 
     def flush(self) -> None:
         """Each round does this, so a batch that would block in the driver can be left to a later one."""
+        if self.open is not None and not _gate.is_locked():
+            self.submit()
+
+    def submit(self) -> None:
+        """For a caller that has just asked the gate."""
         if self.open is not None and not _gate.locked:
             alternates: bool = len(self.in_flight) > 0 and self.bytes_over_pcie <= _SHORT_OVER_PCIE
             self.turn = (self.turn + 1) % len(self.streams) if alternates else 0

@@ -17,9 +17,11 @@ from gpumpi._device.gate import Gate, gate
 from gpumpi._device.gpu import Gpus, gpus
 from gpumpi._library.calls import Mpi, mpi
 from gpumpi._library.poller import Poller, receives
+from gpumpi._memory.disposal import Disposal, disposal
 from gpumpi._memory.mappings import Mappings, mappings
 
 _mpi: Mpi = mpi
+_disposal: Disposal = disposal
 _epoch: Epoch = epoch
 _mappings: Mappings = mappings
 _gate: Gate = gate
@@ -124,6 +126,8 @@ class Progress:
             self.presence.wanted = True
             c_presence.unpark(cython.address(self.presence))
         self.unlock()
+        if _disposal.is_overdue and not self.depth and not _job.outstanding:
+            _disposal.run()
 
     def __enter__(self) -> None:
         """For calls that are not made for each message."""
@@ -149,7 +153,7 @@ class Progress:
                 if not cython.cast(Source, source).resting:
                     progressed |= cython.cast(Source, source).poll()
         finally:
-            self.in_round = False
+            self.in_round = _gate.locked = _gate.may_lock = False
         if _unannounced.count and not self.rounds % _ROUNDS_BETWEEN_ANNOUNCEMENTS:  # another thread may be waiting
             _unannounced.announce()
         return progressed
@@ -214,7 +218,6 @@ class Progress:
                 progressed = True
             self.presence.busy = self.has_work()
         finally:
-            _gate.locked = False
             self.unlock()
         return progressed
 

@@ -8,7 +8,11 @@ holding back, since each of these calls is made in the relaxed capture mode.
 
 import os
 
+from cython.cimports.cpython.pythread import PyThread_get_thread_ident
+
 from gpumpi._device.cuda import DeviceError
+
+HELD_UP = "the receiver's GPU is held up by a waiting kernel"
 
 
 class HeldBack(DeviceError):
@@ -23,7 +27,7 @@ class Holder:
         return True
 
     def look_for_obstacles(self, asks_driver: bool) -> None:
-        """Sets the gate's `locked` and `cores_held`, if its own work may be behind either."""
+        """Sets the gate's `locked`, `may_lock` and `cores_held`, if its own work may be behind them."""
 
 
 class Gate:
@@ -31,8 +35,11 @@ class Gate:
     waiters: int  # threads that have been admitted to a call that waits for the device, and have not returned
     # What stands in the way of a transfer until a kernel's peer comes. Such a transfer must not keep that peer waiting.
     locked: bool  # a thread of the program's is in such a call
+    may_lock: bool  # or could be, as soon as it has had the GIL
+    finder: int  # the thread that has found that out, with the engine locked
     cores_held: bool  # only the copy engines work, since all streams share one hardware queue
     has_one_connection: bool
+    has_queues: bool
 
     def __init__(self) -> None:
         self.holders, self.has_one_connection = [], os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1"
@@ -47,12 +54,19 @@ class Gate:
 
     def look_for_obstacles(self, asks_driver: bool) -> None:
         holder: Holder
-        self.locked = self.cores_held = False
+        self.locked = self.may_lock = self.cores_held = False
+        self.finder = PyThread_get_thread_ident()
         for holder in self.holders:
             holder.look_for_obstacles(asks_driver)
 
+    def is_locked(self) -> bool:
+        """Right before work is submitted. The caller keeps the GIL until then, so that Python starts no such call."""
+        if self.has_queues and not self.locked:
+            self.look_for_obstacles(True)
+        return self.locked
+
     def pass_through(self, action: str) -> None:
-        if self.locked or not self.admits(True):
+        if (self.locked and self.finder == PyThread_get_thread_ident()) or not self.admits(True):
             raise HeldBack(f"{action} was held back, since a stream waits for a peer")
 
 

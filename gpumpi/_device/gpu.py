@@ -195,7 +195,12 @@ class Gpu:
             event = self.spare_events.pop()
         else:
             self._call("cuEventCreate", address_of(event), DISABLE_TIMING, 0)
-        _check(c_driver.record_event(self.handle, event, stream), "recording an event on the array's stream")
+        if _gate.has_queues and not _gate.may_lock:  # nobody has just asked, so it may block until a thread aborts one
+            with cython.nogil:
+                code = c_driver.record_event(self.handle, event, stream)
+        else:
+            code = c_driver.record_event(self.handle, event, stream)
+        _check(code, "recording an event on the array's stream")
         return event
 
     def has_fired(self, event: int) -> bool:

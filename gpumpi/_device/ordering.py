@@ -23,6 +23,8 @@ MORE_FUNCTIONS = (
 
 # Far longer than it takes to start a thread, even on a busy machine.
 _LOCKED_AFTER_NANOSECONDS: int = 20_000_000
+# More would fill their stream, if that stands still.
+_MOST_UNFINISHED_TRIALS: int = 256
 
 
 def _check(code: int, action: str) -> None:
@@ -55,6 +57,7 @@ class Probe:
     """
 
     trial: int  # it lasts as long as the process, since its thread may
+    unfinished: int
 
     def __init__(self, gpu: Gpu) -> None:
         self.trial = gpu.allocate_flags(cython.sizeof(Trial))
@@ -65,11 +68,12 @@ class Probe:
     def is_driver_locked(self) -> bool:
         trial = cython.cast(cython.pointer(Trial), self.trial)
         deadline: int = nanoseconds() + _LOCKED_AFTER_NANOSECONDS
-        if not trial.in_call and not trial.in_stream:  # or else more of them would fill the stream
+        self.unfinished *= trial.in_stream != 0
+        if not trial.in_call and self.unfinished < _MOST_UNFINISHED_TRIALS:
+            self.unfinished += 1
             c_ordering.start_trial(trial)
-            with cython.nogil:
-                while trial.in_call and nanoseconds() < deadline:
-                    c_ordering.sched_yield()
+            while trial.in_call and nanoseconds() < deadline:
+                c_ordering.sched_yield()
         return trial.in_call != 0
 
 

@@ -11,6 +11,7 @@ _gate: Gate = gate
 
 class Disposal:
     regions: deque[Region]
+    is_overdue: bool  # the progress thread has not been admitted, as it never is while a queue has graphs
 
     def __init__(self) -> None:
         self.regions = deque()
@@ -18,6 +19,7 @@ class Disposal:
     def run(self) -> None:
         """As far as the gate allows. Without the engine's lock."""
         region: Region
+        self.is_overdue = False
         while self.regions and _gate.admits(False):
             region = self.regions.popleft()
             _gate.waiters += 1

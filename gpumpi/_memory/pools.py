@@ -5,6 +5,7 @@ import mmap
 
 from gpumpi._base.counters import Counters, counters
 from gpumpi._base.settings import MIB, settings
+from gpumpi._device.gate import gate
 from gpumpi._device.gpu import Gpu
 from gpumpi._memory import regions
 from gpumpi._memory.disposal import disposal
@@ -42,7 +43,8 @@ class UserPool(SharedPool):
 
     def take_back(self, slot: Slot) -> None:
         SharedPool.take_back(self, slot)
-        if not slot.slab.used and self.reserved - self.in_use > _KEPT_WHEN_FREE and slot.slab in self.slabs:
+        is_surplus: bool = not slot.slab.used and self.reserved - self.in_use > _KEPT_WHEN_FREE
+        if is_surplus and slot.slab in self.slabs and gate.admits(False):
             self.drop(slot.slab)
             disposal.run()
 
@@ -114,12 +116,14 @@ class Pools:
     outboxes: dict[Gpu, Pool]
     scratches: dict[Gpu, Pool]
     tables: dict[Gpu, Pool]
+    host_tables: Pool  # apart from the bounce buffers, which may all be taken just when a copy needs this
 
     def __init__(self) -> None:
         # Each of the two has its own half, so that neither can starve the other.
         self.pinned = PinnedPool("pinned", settings.pinned_limit // 2, SLAB_SIZE, _LONG_PATIENCE)
         self.shared = SharedPool("shared", settings.pinned_limit // 2, SLAB_SIZE, _LONG_PATIENCE)
         self.pageable = PageablePool("pageable", UNBOUNDED, 4 * MIB, _SHORT_PATIENCE)
+        self.host_tables = PinnedPool("tables", UNBOUNDED, MIB, _SHORT_PATIENCE)
         self.outboxes, self.scratches, self.tables = {}, {}, {}
         self.renew_user_pool()
 
@@ -158,7 +162,7 @@ class Pools:
         pool: Pool = self.tables.get(gpu) or self.tables.setdefault(
             gpu, DevicePool("tables", UNBOUNDED, MIB, _SHORT_PATIENCE)
         )
-        slot: Slot | None = pool.acquire(nbytes, gpu) or self.pinned.acquire(nbytes, gpu)
+        slot: Slot | None = pool.acquire(nbytes, gpu) or self.host_tables.acquire(nbytes, gpu)
         if slot is not None and (slot.region.pinned or slot.region.gpu is not None):
             return slot
         if slot is not None:
@@ -166,10 +170,13 @@ class Pools:
         raise MemoryError(f"neither device nor pinned memory is left for {nbytes} bytes of scratch space")
 
     def _own(self) -> list[Pool]:
-        return [self.pinned, self.shared, *self.outboxes.values(), *self.scratches.values(), *self.tables.values()]
+        on_devices = [*self.outboxes.values(), *self.scratches.values(), *self.tables.values()]
+        return [self.pinned, self.shared, self.host_tables, *on_devices]
 
     def sweep(self) -> None:
-        for pool in (*self._own(), self.pageable, self.user):
+        """A slab that could not be given back now stays in its pool, where it counts and can serve again."""
+        self.pageable.sweep()
+        for pool in (*self._own(), self.user) if not disposal.regions and gate.admits(False) else ():
             pool.sweep()
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from gpumpi._base.task import Task
 from gpumpi._copying.copier import Copier, Copiers, Copy, copiers
 from gpumpi._core.operation import Operation
 from gpumpi._device.cuda import DeviceError
-from gpumpi._device.gate import Gate, gate
+from gpumpi._device.gate import HELD_UP, Gate, gate
 from gpumpi._library.calls import mpi
 from gpumpi._memory.pools import pools
 from gpumpi._memory.regions import Region
@@ -80,15 +80,18 @@ class IncomingChunk(Chunk):
         elif copier is None and not self.on_device:
             self.buffer.move_on_host(self.offset, self.wanted, self.address, False)
             self.on_copied(None)
-        elif _gate.locked and copier is not None:
-            self.transfer.keep(self, copier)
-            self.on_copied(None)
-        else:
+        elif not _gate.is_locked() and (self.on_device or not _gate.may_lock):
             if copier is None:  # pinned host memory
                 copier = _copiers.all[0]
             copier.scatter(self, self.buffer, self.offset, self.wanted)
-            if self.length < self.transfer.size:
-                copier.inbound.flush()
+            if self.length < self.transfer.size or _gate.may_lock:
+                copier.inbound.submit()
+        elif self.on_device:
+            self._refuse(HELD_UP)
+        else:
+            assert copier is not None
+            self.transfer.keep(self, copier)
+            self.on_copied(None)
 
     def on_copied(self, failure: Exception | None) -> None:
         transfer: Incoming = self.transfer
@@ -124,7 +127,7 @@ class IncomingChunk(Chunk):
 @cython.no_gc
 @cython.cclass
 class KeptChunk(Copy):
-    """A chunk's bytes in this rank's own memory, so that its sender need not wait until the GPU takes work again."""
+    """A chunk's bytes in this rank's own memory, so that its sender need not wait for a GPU that may take no work."""
 
     transfer: Incoming
 
@@ -230,10 +233,15 @@ class Incoming(Task):
     def keep(self, chunk: IncomingChunk, copier: Copier) -> None:
         copy: KeptChunk = KeptChunk()
         copy.transfer = self
-        copy.occupy(pools.bounce(chunk.wanted, None))
-        c_pieces.move_stretch(chunk.address, copy.address, chunk.wanted, True)
+        if chunk.slot is not None and chunk.host_copy is None:
+            copy.occupy(chunk.slot)
+            chunk.slot = None
+        else:
+            copy.occupy(pools.bounce(chunk.wanted, copier.gpu))
+            c_pieces.move_stretch(chunk.address, copy.address, chunk.wanted, True)
         copier.scatter(copy, chunk.buffer, chunk.offset, chunk.wanted)
         self.kept += 1
+        copier.inbound.flush()
 
     def describe_stall(self) -> str:
         return (

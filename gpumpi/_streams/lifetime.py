@@ -94,6 +94,7 @@ class Queue:
         self.is_closing, self.quiet_pauses = False, 0
         self.vote: tuple[MPI.Request, Any] | None = None
         self.failure: QueueError | None = None
+        self.aborter: threading.Thread | None = None
         node = MPI.Intracomm(self.comm.Split_type(MPI.COMM_TYPE_SHARED, self.comm.rank))
         try:
             if reason := first_failure(self.comm, self.open_gpu):
@@ -109,7 +110,7 @@ class Queue:
         if self.sequencer.takes_turns:
             self.sequencer.takes_turns, self.ordering.early = self.has_stream_waits(), False
         self.call = Call(self.sequencer, stream)
-        waiting_kernels.sequencers.append(self.sequencer)
+        waiting_kernels.add(self.sequencer)
         queues.live.append(self)
 
     def open_gpu(self) -> None:
@@ -198,6 +199,7 @@ class Queue:
     def abort(self, reason: int = GIVEN_UP) -> None:
         with self.lock:
             if not self.is_closing:
+                self.aborter = self.aborter or threading.current_thread()
                 self.sequencer.abort(reason)
 
     def activity(self, before: tuple[Any, int]) -> int:
@@ -216,6 +218,8 @@ class Queue:
             if self.vote is None:  # or else Ctrl-C has interrupted an earlier attempt
                 facts = np.array([self.activity(before)], np.int64)
                 before = self.status.waits(), self.status.pulse()
+                if self.routes.proxy is not None:  # a long nap must not pass for a missing call
+                    self.routes.proxy.rouse()
                 self.vote = self.comm.Iallreduce(MPI.IN_PLACE, facts, MPI.MAX), facts
             yield from until(self.vote[0].Test)
             worst, self.vote = self.vote[1][0], None
@@ -230,8 +234,9 @@ class Queue:
                 self.warn_of_stall()
 
     def note_faults(self) -> None:
+        knows = self.status.has_told or self.aborter is threading.current_thread()
         try:
-            (self.status.check_fault if self.status.has_told else self.status.check)(self.sequencer.rank)
+            (self.status.check_fault if knows else self.status.check)(self.sequencer.rank)
         except QueueError as error:
             self.failure = self.failure or error
 
@@ -279,7 +284,7 @@ class Queue:
             self.sequencer.forget_finished()
         if self.sequencer.graphs or not self.sequencer.is_idle():
             return False
-        waiting_kernels.sequencers.remove(self.sequencer)
+        waiting_kernels.remove(self.sequencer)
         self.sequencer.loans.close()
         self.routes.close_mappings()
         disposal.run()

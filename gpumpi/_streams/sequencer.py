@@ -122,7 +122,8 @@ class Sequencer:
             return True
 
     def has_graphs(self) -> bool:
-        return not all(watch.is_over() for watch, _ in self.graphs)
+        """That could still wait for a peer."""
+        return not self.status.is_aborted() and not all(watch.is_over() for watch, _ in self.graphs)
 
     def link(self, peer: int, sends: bool, collective: bool) -> Link:
         key: object = 4 * peer + 2 * collective + sends
@@ -259,13 +260,13 @@ class Sequencer:
             posting.pending = False
         self.pending, self.suspended = [], 0
         if not self.tail.capture:
+            self.status.has_told = True
             self.abort(RANK_FAILED)
 
     def abort(self, reason: int) -> None:
         """The other ranks hear of it first, since they may be reading an array that the program is about to change."""
         for status in list(self.routes.statuses.values()):
             status.abort(RANK_FAILED)
-        self.status.has_told = True
         self.status.abort(reason)
         if self.proxy is not None:
             others = [rank for rank in range(self.size) if rank != self.rank and rank not in self.routes.statuses]

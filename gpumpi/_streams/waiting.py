@@ -5,9 +5,11 @@ from cython.cimports.cpython.pythread import PyThread_get_thread_ident
 
 from gpumpi._core.progress import Progress, progress
 from gpumpi._device.gate import Gate, Holder, gate
+from gpumpi._library.calls import Mpi, mpi
 from gpumpi._streams.sequencer import Sequencer
 
 _gate: Gate = gate
+_mpi: Mpi = mpi
 _progress: Progress = progress
 
 
@@ -16,6 +18,14 @@ class WaitingKernels(Holder):
 
     def __init__(self) -> None:
         self.sequencers = []
+
+    def add(self, sequencer: Sequencer) -> None:
+        self.sequencers.append(sequencer)
+        _gate.has_queues = True
+
+    def remove(self, sequencer: Sequencer) -> None:
+        self.sequencers.remove(sequencer)
+        _gate.has_queues = len(self.sequencers) > 0
 
     def gives_way(self, urgent: bool) -> bool:
         """An urgent call is let through: allocating, registering and opening do not wait for a running kernel.
@@ -34,7 +44,8 @@ class WaitingKernels(Holder):
         for sequencer in self.sequencers[:]:
             if not sequencer.is_idle():
                 _gate.cores_held = _gate.has_one_connection
-                _gate.locked = asks_driver and sequencer.ordering.probe.is_driver_locked()
+                _gate.may_lock = asks_driver and not _mpi.is_alone()
+                _gate.locked = _gate.may_lock and sequencer.ordering.probe.is_driver_locked()
                 return
 
 

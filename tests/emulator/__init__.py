@@ -7,8 +7,8 @@ EMULATOR_GPUS              1        GPUs that each process sees
 EMULATOR_OWN_GPUS          0        1: each rank's GPUs have UUIDs of their own; 0: all ranks share the GPUs
 EMULATOR_MPS               0        the MPS_ENABLED attribute
 EMULATOR_PEER_ACCESS       1        0: no peer access, and no IPC, between different GPUs
-EMULATOR_LOSSY_PEERS       0        1: a handle from another GPU opens, but its memory reads as zeros; 2: it reads as
-                                    it was when it was opened, and what is written there is lost
+EMULATOR_LOSSY_PEERS       0        1: a handle from another GPU opens, but its memory reads as zeros; 2: it can be
+                                    read, but what is written there is lost
 EMULATOR_MIG               0        1: with EMULATOR_OWN_GPUS, the GPUs are slices that cuDeviceGetUuid confuses
 EMULATOR_TOUCHABLE         0        1: the host can touch device memory, so any MPI passes for a CUDA-aware one
 EMULATOR_MEMORY            8 GiB    bytes of device memory

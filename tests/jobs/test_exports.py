@@ -62,6 +62,44 @@ def test_an_idle_allocation_makes_way_under_the_limit(run):
     assert json.loads(job.stdout) == [False] * 2
 
 
+def test_a_live_graph_makes_neither_slabs_nor_mappings_pile_up(run):
+    source = """
+        import emulated_driver
+        from gpumpi._memory.disposal import disposal
+        queue, stream, array = gpumpi.on_stream(comm), support.side_stream(), support.unpooled(1 << 20)
+        stream.begin_capture()
+        queue.Barrier(stream=stream)
+        graph, allocations = stream.end_capture(), []
+        for _ in range(3):
+            with forcing("staged"):
+                comm.Allreduce(MPI.IN_PLACE, array)
+            allocations.append(emulated_driver.calls("cuMemAlloc"))
+            time.sleep(0.15)
+        assert gpumpi.stats()["pools"]["scratch"]["reserved"] and len(set(allocations)) == 1
+        with forcing("p2p"):
+            assert is_direct(array := support.unpooled(1 << 20))
+        comm.Barrier()
+        del array
+        support.until(lambda: disposal.is_overdue)
+        closed = emulated_driver.calls("cuIpcCloseMemHandle")
+        comm.Sendrecv_replace(target[:8], peer)
+        report(emulated_driver.calls("cuIpcCloseMemHandle") - closed)
+    """
+    assert json.loads(run(SEND + source, env={"EMULATOR_MPS": 1}).stdout) == [1, 1]
+
+
+def test_views_with_gaps_are_reduced_on_a_full_gpu_without_pinned_buffers(run):
+    source = """
+        import emulated_driver
+        array = support.device(numpy.ones((8, 100_000)))
+        with emulated_driver.memory_left(0), forcing("staged"):
+            MPI.Request.Waitall([comm.Iallreduce(MPI.IN_PLACE, array[row, ::2]) for row in range(8)])
+        support.assert_holds(array, numpy.tile([2.0, 1.0], (8, 50_000)))
+        report(gpumpi.stats()["spills"] > 0)
+    """
+    assert json.loads(run(source, env={"GPUMPI_PINNED_LIMIT": "64KiB"}).stdout) == [True] * 2
+
+
 @pytest.mark.parametrize("peer_access", [1, 0])
 def test_the_library_gets_only_what_it_can_export_and_open(run, peer_access):
     source = """

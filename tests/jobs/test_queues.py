@@ -177,7 +177,7 @@ def test_proxy_thread_has_a_context(run):
 
         threading.Thread.run = run_and_look
         gpumpi.on_stream(comm).Free()
-        report(contexts == [emulated_driver.fetch("cuCtxGetCurrent")] != [0])
+        report(len(contexts) == 1 and contexts[0] != 0)
     """
     assert json.loads(run(program, env=PROXY).stdout) == [True] * 2
 

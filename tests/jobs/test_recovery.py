@@ -192,8 +192,9 @@ def test_the_progress_thread_never_queries_the_default_stream(run):
     source = """
         import emulated_driver
         array = support.unpooled(support.LARGE)
-        for _ in range(2):
-            comm.Sendrecv(array, peer, 0, support.blank(array.size), peer)
+        with forcing("p2p"):
+            for _ in range(2):
+                comm.Sendrecv(array, peer, 0, support.blank(array.size), peer)
         queries, mapped = emulated_driver.calls("cuStreamQuery"), gpumpi.stats()["mappings"]["open"]
         comm.Barrier()
         del array

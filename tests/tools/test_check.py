@@ -14,8 +14,10 @@ emulated = pytest.mark.emulated
 TWO_GPUS = {"EMULATOR_OWN_GPUS": 1}
 # As if copies between the GPUs went astray only after gpumpi's own test of them had passed.
 TRUSTING = """
+from unittest.mock import Mock
 from gpumpi._p2p import neighbours
-neighbours.LOST_DATA = None
+from gpumpi._streams import routes
+neighbours.hashlib = Mock(shake_128=lambda _: Mock(digest=bytes))
 """
 
 

@@ -9,7 +9,7 @@ from gpumpi._base.counters import Counters, counters
 from gpumpi._buffers.buffer import Buffer
 from gpumpi._copying.copier import Copiers, copiers
 from gpumpi._device.cuda import DeviceError
-from gpumpi._device.gate import Gate, gate
+from gpumpi._device.gate import HELD_UP, Gate, gate
 from gpumpi._device.gpu import Gpu
 from gpumpi._memory.exports import Allocation, Exports, exports
 from gpumpi._memory.pool import Slot
@@ -44,8 +44,8 @@ class ThroughIpc(Protocol):
             gpu = _copiers.all[0].gpu
         if gpu is None:
             return "the receive buffer is host memory that no GPU in use can reach"
-        if _gate.locked or _gate.cores_held:
-            return "the receiver's GPU is held up by a waiting kernel"
+        if _gate.cores_held or (chunk.mapping.region is None and _gate.is_locked()):
+            return HELD_UP
         if chunk.mapping.local and chunk.mapping.source_gpu != gpu.identity:
             return "both buffers are this rank's, on different GPUs"
         region: Region | None = chunk.mapping.region

@@ -66,7 +66,7 @@ static void open_arena() {
 }
 
 // The address that was freed last is handed out first, to catch caches that go by address alone.
-static Allocation &map_file(int file, off_t offset, size_t size, Kind kind) {
+static Allocation &map_file(int file, off_t offset, size_t size, Kind kind, int sharing = MAP_SHARED) {
     size_t span = whole_pages(size);
     Address base = arena + arena_used;
     auto [first, last] = vacated.equal_range(span);
@@ -79,7 +79,7 @@ static Allocation &map_file(int file, off_t offset, size_t size, Kind kind) {
     }
     for (Address view : {base + ARENA, base})
         if (view != base || TOUCHABLE)
-            require(mmap((void *)view, span, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, offset) != MAP_FAILED,
+            require(mmap((void *)view, span, PROT_READ | PROT_WRITE, sharing | MAP_FIXED, file, offset) != MAP_FAILED,
                     OUT_OF_MEMORY);
     Allocation &allocation = record(base, size, kind);
     allocation.file_offset = offset;
@@ -90,7 +90,7 @@ static void release(Address base) {
     auto found = allocations.find(base);
     if (found == allocations.end()) crash("memory was freed twice", base, 0);
     Allocation allocation = found->second;
-    allocations.erase(found);
+    allocations.erase(found), losing_writes.erase(base + ARENA);
     size_t span = whole_pages(allocation.size);
     if (allocation.kind == MANAGED || allocation.kind == PINNED) munmap((void *)base, span);
     if (!in_arena(base)) return;
@@ -228,16 +228,11 @@ static void cuIpcOpenMemHandle(Address *base, IpcHandle handle, unsigned flags) 
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/fd/%d", handle.pid, handle.file);
     int lossy = handle.gpu != gpu_identity(current()->device) ? option("EMULATOR_LOSSY_PEERS", 0) : 0;
-    int file = lossy ? memfd_create("zeros", MFD_CLOEXEC) : open(path, O_RDWR | O_CLOEXEC);
-    require(file >= 0 && !(lossy && ftruncate(file, handle.file_offset + whole_pages(handle.size))), INVALID_VALUE);
-    if (lossy == 2) {
-        std::vector<char> contents(handle.size);
-        int original = open(path, O_RDONLY | O_CLOEXEC);
-        require(pread(original, contents.data(), handle.size, handle.file_offset) >= 0, INVALID_VALUE);
-        require(pwrite(file, contents.data(), handle.size, handle.file_offset) >= 0 && !close(original), INVALID_VALUE);
-    }
+    int file = lossy == 1 ? memfd_create("zeros", MFD_CLOEXEC) : open(path, O_RDWR | O_CLOEXEC);
+    require(file >= 0 && !(lossy == 1 && ftruncate(file, handle.file_offset + whole_pages(handle.size))), INVALID_VALUE);
     open_arena();
-    Allocation &mapping = map_file(file, handle.file_offset, handle.size, IMPORTED);
+    Allocation &mapping = map_file(file, handle.file_offset, handle.size, IMPORTED, lossy == 2 ? MAP_PRIVATE : MAP_SHARED);
+    if (lossy == 2) losing_writes[mapping.base + ARENA] = whole_pages(handle.size);
     close(file);
     mapping.exporter = handle.pid, mapping.opened = 1;
     *base = mapping.base;

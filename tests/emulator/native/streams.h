@@ -105,6 +105,9 @@ static bool all_reached(const std::vector<Mark> &marks) {
     return true;
 }
 
+// Private mappings, by address, whose changes are dropped after each operation.
+static auto &losing_writes = *new std::map<uint64_t, size_t>;
+
 // Runs the next operation of one stream, picked at random among those that can go on.
 static bool step() {
     size_t count = busy_streams.size(), first = dice();
@@ -114,6 +117,7 @@ static bool step() {
         Operation &next = stream.queue.front();
         if (!all_reached(next.after) || (next.ready && !next.ready())) continue;
         if (next.run) next.run();
+        for (auto [address, size] : losing_writes) madvise((void *)address, size, MADV_DONTNEED);
         stream.queue.pop_front();
         stream.finished++;
         if (stream.queue.empty()) busy_streams.erase(place);

@@ -1,8 +1,10 @@
 """Queues whose peers are late or never come: what the wait holds up, and how it ends."""
 
 import concurrent.futures
+import ctypes
 import threading
 import time
+import types
 
 import cupy
 import numpy as np
@@ -80,6 +82,17 @@ def test_abort_gives_the_gpu_back_and_raises_on_every_rank(world):
     queue.abort()
 
 
+def test_free_raises_after_another_threads_abort(world):
+    queue, array = gpumpi.on_stream(world), blank(8)
+    queue.Recv(array, LEFT, stream=side_stream("queue"))
+    world.Barrier()
+    watchdog = threading.Timer(0.02, queue.abort if RANK == 0 else int)
+    watchdog.start()
+    with pytest.raises(gpumpi.QueueError, match="aborted"):
+        queue.Free()
+    watchdog.join()
+
+
 def test_threads_make_use_and_free_their_own_queues(world):
     comms, gpu = [world.Dup() for _ in range(3)], cupy.cuda.Device().id
 
@@ -146,16 +159,17 @@ def test_graphs_and_calls_on_different_streams_run_in_turn(queue, world):
 
 
 @pytest.mark.parametrize("protocol", ["staged", "shared", "p2p"], indirect=True)
-def test_a_transfer_goes_on_while_a_free_waits_for_the_queues_kernel(queue, comm, protocol):
+@pytest.mark.parametrize("by_a_thread", [False, True])
+def test_a_transfer_goes_on_while_a_free_waits_for_the_queues_kernel(queue, comm, protocol, by_a_thread):
     if SIZE != 2:
         pytest.skip("needs two ranks")
     support.warm_up(comm)
-    array, word, junk = device(pattern(support.LARGE, RANK)), blank(8), support.unpooled(1 << 20)
+    array, word, junk = device(pattern(support.LARGE, RANK)), blank(8), [support.unpooled(1 << 20)]
     if RANK == 0:
         request = comm.Irecv(array, 1)
         queue.Recv(word, 1)
         comm.send(None, 1)
-        del junk
+        (threading.Thread(target=junk.clear).start if by_a_thread else junk.clear)()
         request.Wait()
     else:
         comm.recv(source=0)
@@ -166,3 +180,18 @@ def test_a_transfer_goes_on_while_a_free_waits_for_the_queues_kernel(queue, comm
         finally:
             queue.Send(word, 0)
     check(queue, array, pattern(support.LARGE, 1))
+
+
+@pytest.mark.emulated
+def test_probes_do_not_fill_a_stream_that_stands_still(queue):
+    probe = queue._queue.ordering.probe
+    stream = types.SimpleNamespace(ptr=ctypes.c_int64.from_address(probe.trial + 16).value)
+    stream.synchronize = lambda: until(lambda: not ctypes.c_uint32.from_address(probe.trial + 4).value)
+    stream.synchronize()
+    with support.Gate(stream):
+        for count in range(1, 260):
+            if probe.is_driver_locked():  # its thread was slow
+                until(lambda: not ctypes.c_uint32.from_address(probe.trial).value)
+            assert probe.unfinished == min(count, 256)
+    probe.is_driver_locked()
+    assert probe.unfinished == 1

@@ -21,7 +21,7 @@ from gpumpi._p2p.outgoing import senders
 from gpumpi._p2p.peers import peers
 from gpumpi._p2p.selection import selector
 from gpumpi._runtime import forcing
-from tests.mpi.support import SMALL, Counts, assert_holds, blank, device, padded, pattern, unpooled, until, usable
+from tests.mpi.support import SMALL, Counts, Gate, assert_holds, blank, device, padded, pattern, unpooled, until, usable
 
 pytestmark = pytest.mark.usefixtures("copier")
 SELF, BUDGET, LEAST_CHARGE = MPI.COMM_SELF, 16 * MIB, 16 * KIB
@@ -159,7 +159,8 @@ def test_a_crowd_takes_the_longest_chunks(count, chunks):
     messages = Messages(count, 512 * KIB + 1)
     with forcing("staged"):
         sends = [SELF.Send_init(messages.source[row], 0) for row in range(count)]
-        MPI.Prequest.Startall(sends)
+        with Gate():  # or else the first may begin before the last is there
+            MPI.Prequest.Startall(sends)
         ends, messages.requests = [completion.operation_of(send) for send in sends], list(sends)
         rounds_until(lambda: all(end.offered for end in ends))
         assert [end.in_flight for end in ends] == [chunks] * count

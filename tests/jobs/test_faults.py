@@ -228,7 +228,7 @@ def test_no_pinned_array_is_made_between_the_copy_and_the_fork(run):
         os.register_at_fork(before=lambda: (maker.start(), maker.join(0.1)))
     """
     source = """
-        made = []
+        made, earlier = [], gpumpi.empty_pinned(100)
         maker = threading.Thread(target=lambda: made.append(gpumpi.empty_pinned(100)))
         if not (child := os.fork()):
             os._exit(len(made))

@@ -16,7 +16,9 @@ def test_whole_suite(launch):
 def test_whole_suite_under_the_launcher(launch, long):
     if not long:
         pytest.skip("needs --long")
-    assert " passed" in launch.suite(before=["-m", "gpumpi"], env={"EMULATOR_MPS": 1}).stdout
+    # There is no plain mpi4py there, which these try.
+    others = "not plain_mpi4py and not test_request_can_only_be_waited_for"
+    assert " passed" in launch.suite("-k", others, before=["-m", "gpumpi"], env={"EMULATOR_MPS": 1}).stdout
 
 
 @pytest.mark.parametrize(

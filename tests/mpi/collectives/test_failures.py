@@ -254,6 +254,8 @@ def test_request_of_plain_mpi4py_gets_no_blanks(comm, form):
     """It could not raise, so it waits until the rank that has failed repeats its call."""
     import emulated_driver
 
+    if form == "Bcast_init" and persistent.library.has_faulty_forms:
+        pytest.skip("the request is then gpumpi's own")
     array = place("device" if comm.rank == VICTIM else "host", np.full(N, comm.rank))
     make = functools.partial(getattr(comm if comm.rank == VICTIM else mpi4py.MPI.Intracomm(comm), form), array, VICTIM)
     request = make() if form == "Bcast_init" else None

@@ -84,9 +84,11 @@ def bytes_at(target: Any, model: StandIn | None) -> int:
 
 
 def refuse_arithmetic_on_halves(stand_in: StandIn, op: object) -> None:
-    is_faulty = MPI.get_vendor()[0] != "Open MPI" and op not in (MPI.REPLACE, MPI.NO_OP)
-    if is_faulty and halves.half_of(stand_in.datatype):
-        raise TypeError("this MPI library accumulates 16-bit floating-point numbers as integers: use float32")
+    """MPICH 5 takes them for integers, which does no harm where it only moves them. MPICH 4 drops the call."""
+    vendor, version = MPI.get_vendor()
+    is_sound = vendor == "Open MPI" or (vendor == "MPICH" and version >= (5,) and op in (MPI.REPLACE, MPI.NO_OP))
+    if not is_sound and halves.half_of(stand_in.datatype):
+        raise TypeError("this MPI library cannot accumulate 16-bit floating-point numbers: use float32")
 
 
 def access(method: Method, window: MPI.Win, arguments: dict[str, Any]) -> Any:

@@ -34,7 +34,9 @@ class WaitingKernels(Holder):
         """
         sequencer: Sequencer
         thread: int = PyThread_get_thread_ident()
-        for sequencer in [] if urgent else self.sequencers:
+        if urgent:  # but it would block behind another thread's call that does, and a round must not
+            return not (_progress.in_round and _progress.owner == thread and _gate.is_locked())
+        for sequencer in self.sequencers:
             if sequencer.in_call or not sequencer.is_idle() or (thread == _progress.thread and sequencer.has_graphs()):
                 return False
         return True

@@ -145,6 +145,30 @@ def test_stall_warning_names_a_local_cause_and_abort_ends_the_wait(run, connecti
     assert ("raise CUDA_DEVICE_MAX_CONNECTIONS" if connections else "CUDA_MODULE_LOADING=EAGER") in job.stderr
 
 
+@pytest.mark.parametrize("protocols", ["^aware", "staged"])
+def test_first_transfer_beside_a_thread_whose_free_waits_for_a_queue(run, protocols):
+    program = """
+        import threading
+        queue, junk, word = gpumpi.on_stream(comm), [support.unpooled(1 << 20)], support.blank(9)
+        array = support.device(support.pattern(3 << 20, comm.rank))
+        comm.Sendrecv_replace(word, peer)
+        if comm.rank == 0:
+            request = comm.Irecv(array, 1)
+            queue.Recv(word, 1, stream=support.side_stream())
+            threading.Thread(target=junk.clear).start()
+            comm.send(None, 1)
+            request.Wait()
+        else:
+            time.sleep(comm.recv(source=0) or 0.1)
+            comm.Send(array, 0)
+            queue.Send(word, 0)
+        queue.Free()
+        support.assert_holds(array, support.pattern(array.size, 1))
+        report(any("held back" in reason for reason in gpumpi.stats()["fallbacks"]))
+    """
+    assert json.loads(run(program, env={"GPUMPI_PROTOCOLS": protocols, "EMULATOR_MPS": 1}).stdout)[0]
+
+
 def test_queues_that_threads_made_in_different_orders_end_with_the_job(run):
     program = """
         from gpumpi._streams.lifetime import queues

@@ -28,6 +28,11 @@ def test_channels_last_travels_in_c_order(where, shape):
     assert torch.equal(source.cpu(), values)
 
 
+def saved_by(product):
+    """As `backward` fetches it. That would leave threads behind, beside which other tests get no standby kernel."""
+    return product.grad_fn._saved_other
+
+
 def start_twice(request, between):
     for _ in range(2):
         between()
@@ -50,21 +55,20 @@ WRITES = {
 
 @pytest.mark.parametrize("call", WRITES)
 def test_autograd_notices_a_receive_into_a_saved_tensor(where, call):
-    weight, tensor, losses = torch.ones(6, device=where, requires_grad=True), torch.zeros(6, device=where), []
+    weight, tensor, products = torch.ones(6, device=where, requires_grad=True), torch.zeros(6, device=where), []
     for _ in range(2):  # the second call finds what the first has remembered
-        WRITES[call](tensor, lambda: losses.append((weight * tensor).sum()))
+        WRITES[call](tensor, lambda: products.append(weight * tensor))
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            losses[-1].backward()
+            saved_by(products[-1])
 
 
 def test_autograd_ignores_a_send_and_inference_tensors_have_no_version(where):
     weight, tensor = torch.ones(6, device=where, requires_grad=True), torch.full((6,), 2.0, device=where)
-    loss = (weight * tensor).sum()
+    product = weight * tensor
     with torch.inference_mode():
         target = torch.zeros(6, device=where)
     SELF.Sendrecv(tensor, 0, 0, target)
-    loss.backward()
-    assert torch.equal(weight.grad, tensor) and torch.equal(target, tensor)
+    assert torch.equal(saved_by(product), tensor) and torch.equal(target, tensor)
 
 
 def test_subclasses_work_or_are_refused_by_name(where):

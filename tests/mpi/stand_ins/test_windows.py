@@ -185,16 +185,20 @@ def test_a_target_whose_type_is_that_of_a_host_origin(comm, window):
 
 
 def test_float16_is_summed_as_such_or_refused(comm, window):
-    ones = device(np.ones(4, np.float16))
+    vendor, version = MPI.get_vendor()
+    ones, total = device(np.ones(4, np.float16)), 0
     window.Lock(comm.rank)
-    window.Accumulate(ones, comm.rank, op=MPI.REPLACE)
-    if MPI.get_vendor()[0] == "Open MPI":
-        window.Accumulate(ones, comm.rank)
-    else:
-        with pytest.raises(TypeError, match="as integers: use float32"):
-            window.Accumulate(ones, comm.rank)
+    window.Put(np.zeros(1, np.int64), comm.rank)
+    for op, works in [(MPI.REPLACE, vendor == "MPICH" and version >= (5,)), (MPI.SUM, False)]:
+        window.Flush(comm.rank)
+        if works or vendor == "Open MPI":
+            window.Accumulate(ones, comm.rank, op=op)
+            total += 1
+        else:
+            with pytest.raises(TypeError, match="cannot accumulate 16-bit"):
+                window.Accumulate(ones, comm.rank, op=op)
     window.Flush(comm.rank)
-    assert (contents(window)[:1].view(np.float16) == 1 + (MPI.get_vendor()[0] == "Open MPI")).all()
+    assert_holds(contents(window)[:1], np.full(4, total, np.float16))
     window.Unlock(comm.rank)
 
 

@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 untold: list[str] = []
@@ -84,7 +85,7 @@ def pyfr_option(inifile: Any) -> Iterator[None]:
 def pyfr_requests(types: Any) -> Iterator[None]:
     """PyFR starts a send after an event in its graph, and means the rest of the graph to run meanwhile.
 
-    It starts its receives at once, while the graph before may still read their buffers. So they wait for the event too.
+    It starts its receives at once, while the graph before may still read their buffers. So they join the first send.
     """
     yield
     if not is_wanted():
@@ -96,7 +97,9 @@ def pyfr_requests(types: Any) -> Iterator[None]:
     def run(graph: Any, stream: Any) -> None:
         if graph.mpi_root_reqs and graph.backend.mpitype == "cuda-aware":
             if graph.mpi_events:
-                graph.mpi_events[:0] = [(graph.mpi_events[0][0], request) for request in graph.mpi_root_reqs]
+                event, send = graph.mpi_events[0]
+                start = functools.partial(send.Startall, [*graph.mpi_root_reqs, send])
+                graph.mpi_events[0] = event, SimpleNamespace(Start=start)
                 graph.mpi_root_reqs = []
             else:
                 stream.synchronize()

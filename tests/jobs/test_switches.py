@@ -46,7 +46,9 @@ STAND_INS = {
 
         class CUDAGraph(SimpleNamespace):
             def run(self, stream):
-                stream.extend([*self.mpi_root_reqs, *(each for pair in self.mpi_events for each in pair)])
+                stream.extend(self.mpi_root_reqs)
+                for event, request in self.mpi_events:
+                    stream.append(event), request.Start()
         """,
     "mpi4jax/_src/xla_bridge.py": """
         from types import SimpleNamespace
@@ -112,15 +114,19 @@ class Stream(list):
     def synchronize(self):
         self.append("idle")
 
-def order(mpitype, events):
-    graph = CUDAGraph(backend=types.SimpleNamespace(mpitype=mpitype), mpi_root_reqs=["recv"], mpi_events=events)
-    graph.run(first := Stream()), graph.run(second := Stream())
-    assert first == second
-    return first
+class Send(str):
+    Start, Startall = lambda self: stream.append(self), lambda self, requests: stream.extend(requests)
 
-assert order("cuda-aware", [("event", "send")]) == ["event", "recv", "event", "send"]
-assert order("cuda-aware", []) == ["idle", "recv"]
-assert order("standard", [("event", "send")]) == ["recv", "event", "send"]
+def order(mpitype, *sends):
+    events = [("event", Send(each)) for each in sends]
+    graph = CUDAGraph(backend=types.SimpleNamespace(mpitype=mpitype), mpi_root_reqs=["recv"], mpi_events=events)
+    stream.clear(), graph.run(stream), graph.run(stream)
+    return stream
+
+stream = Stream()
+assert order("cuda-aware", "left", "right") == ["event", "recv", "left", "event", "right"] * 2
+assert order("cuda-aware") == ["idle", "recv"] * 2
+assert order("standard", "left") == ["recv", "event", "left"] * 2
 
 comm = MPI.COMM_WORLD
 support.warm_up(comm)

@@ -69,9 +69,12 @@ static inline void store_handle(i64 at, i64 handle) { memcpy((void *)at, &handle
 static inline int is_ignored(i64 status) { return (unsigned long long)status < 4096; } /* it is 0 or 1 */
 static inline int *error_of(i64 status) { return (int *)status + boundary.error_field; }
 
+static inline PyObject *interned(PyObject **kept, const char *text) { return *kept ? *kept : (*kept = PyUnicode_InternFromString(text)); }
+
 /* What the method returns, or minus the error code that it has raised. No signal handler runs meanwhile, since C cannot be
  * told of its exception. */
-static __attribute__((noinline)) i64 call_python(const char *method, const char *format, ...) {
+static __attribute__((noinline)) i64 call_handler(PyObject **name, const char *method, const char *format, ...) {
+    static PyObject *call;
     PyObject *kind, *error, *traceback;
     if (!Py_IsInitialized()) return 0; /* the library may be finalized after Python */
     PyGILState_STATE before = PyGILState_Ensure();
@@ -82,7 +85,7 @@ static __attribute__((noinline)) i64 call_python(const char *method, const char 
     PyObject *arguments = Py_VaBuildValue(format, values);
     va_end(values);
     boundary.presence->deaf += is_main;
-    PyObject *result = arguments ? PyObject_CallMethod(boundary.handlers, "call", "sO", method, arguments) : NULL;
+    PyObject *result = arguments && interned(&call, "call") && interned(name, method) ? PyObject_CallMethodObjArgs(boundary.handlers, call, *name, arguments, NULL) : NULL;
     boundary.presence->deaf -= is_main;
     i64 value = result ? PyLong_AsLongLong(result) : -boundary.other_error;
     if (PyErr_Occurred()) PyErr_WriteUnraisable(NULL);
@@ -92,6 +95,9 @@ static __attribute__((noinline)) i64 call_python(const char *method, const char 
     PyGILState_Release(before);
     return value;
 }
+
+/* Each caller keeps its method's name, since Python finds only an interned one quickly. */
+#define call_python(...) ({ static PyObject *name; call_handler(&name, __VA_ARGS__); })
 
 /* As the library would with an error of its own. */
 static int report(i64 comm, i64 outcome) {

@@ -24,7 +24,7 @@ from gpumpi._core.operation import free_pending_requests
 from gpumpi._core.progress import progress
 from gpumpi._device import cuda
 from gpumpi._library import poller
-from gpumpi._library.awareness import cuda_support, mixes_memory_in_collectives
+from gpumpi._library.awareness import cuda_support, mixes_memory_in_collectives, uses_gdrcopy
 from gpumpi._library.calls import mpi
 from gpumpi._library.overruns import may_overrun_receives
 from gpumpi._memory.disposal import disposal
@@ -179,6 +179,7 @@ class Runtime:
         control.open_rings(node)
         node.Free()
         job.tokens, job.aware, job.aware_collectives = True, bool(all_aware), bool(all_mix_memory)
+        job.gdrcopy = job.aware and not job.fenced_landings and uses_gdrcopy()
         job.self_comm = MPI.COMM_SELF.Dup()
         job.self_comm.Set_errhandler(MPI.ERRORS_RETURN)
         watched.open()

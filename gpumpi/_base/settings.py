@@ -88,6 +88,7 @@ class Settings:
     switches: bool = True
     register: bool = True
     cuda_aware: bool | None = None
+    gdrcopy: bool | None = None
     profile: str | None = None
     stall_warning: float = 60.0
     nvtx: bool = False
@@ -108,6 +109,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "GPUMPI_SWITCHES": parse_switch,
     "GPUMPI_REGISTER": parse_switch,
     "GPUMPI_CUDA_AWARE": parse_awareness,
+    "GPUMPI_GDRCOPY": parse_awareness,
     "GPUMPI_PROFILE": str,
     "GPUMPI_STALL_WARNING": parse_seconds,
     "GPUMPI_NVTX": parse_switch,

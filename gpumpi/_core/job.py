@@ -23,6 +23,7 @@ class Job:
     has_warned: bool
     aware: bool  # the MPI library of every rank takes device pointers
     aware_collectives: bool  # also in a collective to which other ranks bring host memory
+    gdrcopy: bool  # and this rank's has GDRCopy
     key_low: int
     key_high: int
     rank: int

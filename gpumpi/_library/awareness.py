@@ -15,6 +15,7 @@ from gpumpi._library.calls import find_symbol
 SWITCHES = {"CRAY MPICH": "MPICH_GPU_SUPPORT_ENABLED", "MVAPICH2": "MV2_USE_CUDA", "Intel(R) MPI": "I_MPI_OFFLOAD"}
 
 MPICH_CUDA = 0  # MPIX_GPU_SUPPORT_CUDA
+GDRCOPY_DEVICE = "/dev/gdrdrv"
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,13 @@ def mixes_memory_in_collectives() -> bool:
         return False
     loaded = Path("/proc/self/maps").read_text()
     return "libucc_tl_" not in loaded and "hmca_bcol_" not in loaded
+
+
+def uses_gdrcopy() -> bool:
+    """A library that does keeps its device open."""
+    if settings.gdrcopy is not None:
+        return settings.gdrcopy
+    return any(os.path.realpath(path) == GDRCOPY_DEVICE for path in Path("/proc/self/fd").iterdir())
 
 
 @cache

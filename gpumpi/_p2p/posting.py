@@ -20,6 +20,7 @@ from gpumpi._library.calls import BUFFERED, Mpi, mpi
 from gpumpi._library.poller import Poller, receives
 from gpumpi._p2p.arrivals import control_inbox
 from gpumpi._p2p.control import Control, control
+from gpumpi._p2p.gdrcopy import library_takes
 from gpumpi._p2p.host_copy import HostCopy
 from gpumpi._p2p.matching import Communicator, Held
 from gpumpi._p2p.neighbours import neighbours
@@ -199,6 +200,9 @@ class Poster:
             if communicator is not None:  # only now, since there may have been no memory to receive it
                 communicator.drop_held(held)
         elif communicator is not None:
+            if blocking and _job.gdrcopy and host_copy is None and library_takes(buffer, None):
+                receive.in_place = receive.stream_ready = True
+                cython.cast(Copier, copier).received_into_idle, copier = True, None
             receive.post(communicator.handle, source, tag)
         _job.outstanding += 1
         if receive.done:

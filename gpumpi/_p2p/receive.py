@@ -35,6 +35,7 @@ _registry: Registry = registry
 _receivers: Receivers = receivers
 _first_record: Record = Record()
 _eager: Tally = counters.received["eager"]
+_in_place: Tally = counters.received["aware"]
 # The addresses on which a receive is posted. A second one there would overwrite the first one's token.
 _posted_on: set[int] = set()
 # A larger receive will most likely get a token, and is not worth pinned memory.
@@ -63,6 +64,7 @@ class Receive(Operation):
     host_copy: HostCopy | None
     claimed: object  # its entry in `_posted_on`
     stream_ready: bool
+    in_place: bool  # the library writes the device array itself
     broken: bool  # its stream has failed, so nothing may be written
     matched: bool
     size: int  # of the message, which a token only stands for
@@ -70,7 +72,10 @@ class Receive(Operation):
     early: Operation | None  # has fetched the data into its `array` before the token came
 
     def post(self, comm: int, source: int, tag: int) -> None:
-        self._choose_memory(False, c_wire.TOKEN_SIZE)
+        if self.in_place:
+            _memory.use_flat(self, self.buffer.address, self.buffer.nbytes)
+        else:
+            self._choose_memory(False, c_wire.TOKEN_SIZE)
         code: int = _mpi.irecv(self, source, tag, comm)
         self.rejected = code > 0
         _poller.follow(self, code)
@@ -127,6 +132,7 @@ class Receive(Operation):
             _posted_on.remove(self.claimed)  # type: ignore[arg-type]
         if code:
             self.fail(MPI.Exception(code))
+            _registry.tables.has_cut_tokens |= self.in_place and not self.rejected
         if code or (size := _mpi.received(self)) < 0:
             self.finish()
             return
@@ -140,7 +146,9 @@ class Receive(Operation):
 
     def _read_token(self) -> None:
         token = cython.declare(Token)
-        if self.slot is None:
+        if self.in_place and self.buffer.gpu is not None:
+            self.buffer.gpu.copy_and_wait(address_of(token), self.buffer.address, c_wire.TOKEN_SIZE)
+        elif self.slot is None:
             self.buffer.move_on_host(0, c_wire.TOKEN_SIZE, address_of(token), True)
         else:
             c_pieces.move_stretch(self.address, address_of(token), c_wire.TOKEN_SIZE, True)
@@ -202,6 +210,9 @@ class Receive(Operation):
             self.transfer = None
             transfer.accept(self, self.host_copy, self.broken)
         elif self.slot is None or not self.size or self.error is not None:
+            if self.in_place and self.error is None:
+                _in_place.messages += 1
+                _in_place.nbytes += self.size
             self.on_copied(None)
         else:
             self._deliver_payload()

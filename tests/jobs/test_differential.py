@@ -16,6 +16,7 @@ emulated = pytest.mark.emulated
         pytest.param(3, SCARCE, id="tiny-pools"),
         pytest.param(4, AWARE, id="aware", marks=emulated),
         pytest.param(3, AWARE | launching.pretended_nodes(2), id="aware-between-nodes", marks=emulated),
+        pytest.param(3, AWARE | {"GPUMPI_GDRCOPY": "yes"}, id="gdrcopy", marks=emulated),
         pytest.param(3, REFUSED, id="refusals", marks=emulated),
         pytest.param(3, {"GPUMPI_PROTOCOLS": "eager"}, id="no-tokens"),
     ],

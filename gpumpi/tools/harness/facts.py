@@ -10,7 +10,7 @@ from typing import Any
 
 import gpumpi
 from gpumpi import MPI
-from gpumpi.tools.harness.internals import cuda, cuda_support
+from gpumpi.tools.harness.internals import cuda, cuda_support, job
 from gpumpi.tools.harness.memory import Memory
 
 RECORDED_VARIABLES = ("GPUMPI_", "UCX_", "CUDA_VISIBLE_DEVICES", "CUDA_MPS_")
@@ -36,7 +36,7 @@ def library() -> dict[str, str]:
         "library": " ".join(MPI.Get_library_version().strip("\0").splitlines()[0].split()),
         "ranks": str(MPI.COMM_WORLD.size),
         "thread level": f"MPI_THREAD_{THREAD_LEVELS[MPI.Query_thread()]}",
-        "CUDA-aware": f"{'yes' if support.aware else 'no'}: {support.reason}",
+        "CUDA-aware": f"{'yes' if support.aware else 'no'}: {support.reason}" + ", with GDRCopy" * job.gdrcopy,
     }
 
 

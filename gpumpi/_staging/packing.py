@@ -8,25 +8,23 @@ from mpi4py import MPI
 
 from gpumpi._buffers.buffer import Buffer
 from gpumpi._buffers.spec import specs
-from gpumpi._core.copies import copies
+from gpumpi._core.copies import as_flat, copies
 from gpumpi._core.progress import progress
-from gpumpi._memory.regions import Region
 from gpumpi._staging.call import StagedCall
 from gpumpi._staging.host_buffer import AS_MEMORY, row_for
 
 
-def _copy_within_gpu(items: Buffer, packed: Buffer, packs: bool, arrays: object) -> bool:
-    """False unless the packed bytes can stand for flat memory on the items' GPU."""
-    if items.gpu is None or packed.gpu is not items.gpu or not packed.contiguous or packed.managed or not items.nbytes:
-        return False
-    flat = Region()
-    flat.gpu = packed.gpu
-    items.refuse_capture()
-    with progress:
-        if packed.stream != items.stream:
-            copies.await_stream(packed)
-    copies.copy_whole(items, flat, packed.address, packs, arrays)
-    return True
+def _copy_straight(source: Buffer, target: Buffer, arrays: object) -> bool:
+    """False unless one of them can stand for flat memory."""
+    for flat, other in (target, source), (source, target):
+        if (region := as_flat(flat, other)) is not None:
+            other.refuse_capture()
+            if flat.gpu is not None and flat.stream != other.stream:
+                with progress:
+                    copies.await_stream(flat)
+            copies.copy_whole(other, region, flat.address, flat is target, arrays)
+            return True
+    return False
 
 
 def convert(method: Callable[..., int], datatype: MPI.Datatype, arguments: dict[str, Any]) -> int:
@@ -49,16 +47,16 @@ def convert(method: Callable[..., int], datatype: MPI.Datatype, arguments: dict[
         least, most = count * datatype.size, datatype.Pack_size(count, arguments["comm"])
     if position + least > packed_size:  # not every library checks
         raise MPI.Exception(MPI.ERR_TRUNCATE)
-    candidates = {
-        items: row_for([arguments[items], count, datatype], not packs),
-        packed: row_for([arguments[packed], min(most, packed_size - position), position, MPI.BYTE], packs),
+    given = {
+        items: [arguments[items], count, datatype],
+        packed: [arguments[packed], min(most, packed_size - position), position, MPI.BYTE],
     }
-    buffers = {name: each for name, each in candidates.items() if each is not None}
     # A library that needs no room beyond the items' bytes adds no header to them.
-    if len(buffers) == 2 and "datarep" not in arguments and least == most:
-        spread, dense = (buffers[name].argument.all_blocks() for name in (items, packed))
-        if _copy_within_gpu(spread, dense, packs, buffers):
+    if "datarep" not in arguments and least == most > 0 and not specs.is_too_intricate(given[items]):
+        source, target = specs.describe(given["inbuf"], False, None), specs.describe(given["outbuf"], True, None)
+        if _copy_straight(source, target, (source, target)):
             return position + least
+    buffers = {name: row for name, spec in given.items() if (row := row_for(spec, name == "outbuf")) is not None}
     for row in buffers.values():
         row.shape = AS_MEMORY
     skipped = position if packed in buffers else 0

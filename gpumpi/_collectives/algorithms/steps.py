@@ -9,7 +9,7 @@ from cython.cimports.gpumpi._collectives.c_reduction import Reduction
 from gpumpi._base.counters import counters
 from gpumpi._buffers.buffer import Buffer, unreadable
 from gpumpi._copying.copier import Copier
-from gpumpi._core.copies import Copies, copies
+from gpumpi._core.copies import Copies, as_flat, copies
 from gpumpi._core.job import job
 from gpumpi._core.operation import Operation
 from gpumpi._core.progress import progress
@@ -114,11 +114,11 @@ class CopyStep(Step):
 def local_copy(source: Buffer, target: Buffer) -> Step | None:
     """Within a GPU, if either side is contiguous, and so can stand for flat memory."""
     flat: Buffer = source if source.contiguous else target
-    if not flat.contiguous or flat.managed or not 0 < source.nbytes <= target.nbytes:
+    other: Buffer = target if flat is source else source
+    region: Region | None = as_flat(flat, other)
+    if region is None or not 0 < source.nbytes <= target.nbytes:
         return None
-    region: Region = Region()
-    region.gpu = flat.gpu
-    return CopyStep(target if flat is source else source, 0, source.nbytes, region, flat.address, flat is target)
+    return CopyStep(other, 0, source.nbytes, region, flat.address, flat is target)
 
 
 def _scratch_size(nbytes: int) -> int:

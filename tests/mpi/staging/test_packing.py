@@ -27,7 +27,7 @@ def test_with_gaps_at_a_position(external, kinds):
 
 @pytest.mark.parametrize("name", ["DOUBLE_INT", "SHORT_INT", "LONG_DOUBLE", "C_BOOL"])
 @pytest.mark.parametrize("step", [1, 2])
-def test_between_device_arrays_only_gaps_in_the_packed_bytes_need_the_host(name, step):
+def test_between_device_arrays_only_gaps_on_both_sides_need_the_host(name, step):
     datatype = getattr(MPI, name)
     size = 1000 * datatype.extent
     values, expected, back = pattern(size), blank(size + 3, "host"), blank(size, "host")
@@ -37,7 +37,18 @@ def test_between_device_arrays_only_gaps_in_the_packed_bytes_need_the_host(name,
     assert pack(datatype, False, device(values), packed, 3) == unpack(datatype, False, packed, 3, target) == end
     assert_holds(packed, expected)
     assert_holds(target, back)
-    assert bool(counts["copies", "bytes_to_host"]) == (step > 1)
+    assert bool(counts["copies", "bytes_to_host"]) == (step > 1 and datatype.size < datatype.extent)
+
+
+@pytest.mark.parametrize("kinds", [("device", "host"), ("host", "device"), ("managed", "host")])
+@pytest.mark.parametrize("size", [8, 1 << 20])
+def test_a_contiguous_host_array_needs_no_host_buffer(kinds, size, monkeypatch):
+    monkeypatch.setattr("gpumpi._staging.packing.StagedCall", None)
+    packed, target = blank(size + 3, kinds[1]), blank(size, kinds[0])
+    assert pack(MPI.INT, False, place(kinds[0], pattern(size)), packed, 3) == size + 3
+    assert unpack(MPI.INT, False, packed, 3, target) == size + 3
+    assert_holds(packed, np.concatenate([blank(3, "host"), pattern(size)]))
+    assert_holds(target, pattern(size))
 
 
 @pytest.mark.parametrize("external", [False, True])

@@ -100,7 +100,8 @@ def write_periodic_cube(path: str, edge: int) -> None:
     for tag, (dimension, name, shape, corners) in enumerate(groups, 1):
         names.append(f'{dimension} {tag} "{name}"')
         elements += [(shape, 2, tag, tag, *row) for row in zip(*map(np.ravel, corners), strict=True)]
-    nodes, cells = ([" ".join(map(str, (n, *row))) for n, row in enumerate(rows, 1)] for rows in (points, elements))
+    tables: tuple[Any, Any] = points, elements
+    nodes, cells = ([" ".join(map(str, (n, *row))) for n, row in enumerate(rows, 1)] for rows in tables)
     lines = ["$MeshFormat", "2.2 0 8", "$EndMeshFormat"]
     for section, rows in {"PhysicalNames": names, "Nodes": nodes, "Elements": cells}.items():
         lines += [f"${section}", str(len(rows)), *rows, f"$End{section}"]

@@ -71,8 +71,8 @@ def probed(nbytes: int) -> float:
 
     def receive() -> None:
         comm.Probe(PEER, 0, status)
-        received[0] = cp.empty(status.Get_count(), "u1")
-        comm.Recv(received[0], PEER)
+        received[0] = array = cp.empty(status.Get_count(), "u1")
+        comm.Recv(array, PEER)
 
     time = one_way(send, receive)
     check(received[0], PEER + 1)

@@ -27,6 +27,7 @@ from gpumpi._library import poller
 from gpumpi._library.awareness import cuda_support, mixes_memory_in_collectives, uses_gdrcopy
 from gpumpi._library.calls import mpi
 from gpumpi._library.overruns import may_overrun_receives
+from gpumpi._library.values import collect
 from gpumpi._memory.disposal import disposal
 from gpumpi._memory.pools import pools
 from gpumpi._memory.remote import mappings, pairs
@@ -170,7 +171,7 @@ class Runtime:
             private.Free()
             return
         node = MPI.Intracomm(private.Split_type(MPI.COMM_TYPE_SHARED))
-        job.node_ranks = node.allgather(job.rank)
+        job.node_ranks = collect(node, job.rank)
         job.spans_nodes = node.size < private.size
         if job.spans_nodes:
             pools.expect_network()

@@ -13,6 +13,7 @@ from tabulate import tabulate
 from gpumpi._boundary import timing
 from gpumpi._copying.copier import copiers
 from gpumpi._device import cuda
+from gpumpi._library.values import collect
 from gpumpi._stats import stats
 
 Rank = dict[str, Any]
@@ -100,7 +101,7 @@ class Report:
 
     def finish(self) -> None:
         """Collective. It frees the communicator."""
-        ranks = self.comm.gather(this_rank())
+        ranks = collect(self.comm, this_rank(), 0)
         self.comm.Free()
         if ranks:
             title = f"gpumpi's report on {len(ranks)} of {MPI.COMM_WORLD.size} ranks"

@@ -2,6 +2,7 @@
 """How each kind of array tells its memory, its element type and its library's current stream."""
 
 import sys
+import threading
 from typing import Any
 
 import cython
@@ -14,7 +15,7 @@ from gpumpi._buffers.buffer import Buffer
 from gpumpi._buffers.cache_table import CacheEntry, CacheTable
 from gpumpi._buffers.float16 import TYPECODES
 from gpumpi._buffers.order import ambiguous_order, warn_of_order
-from gpumpi._buffers.readiness import is_synchronized
+from gpumpi._buffers.readiness import synchronized_threads
 from gpumpi._device import cuda
 from gpumpi._device.gpu import Gpus, gpus
 
@@ -120,7 +121,9 @@ def await_current_gpu(stream: int) -> None:
 
 def stream_of_address(buffer: Buffer) -> int:
     """The default stream is behind all of the program's blocking streams."""
-    return buffer.gpu.service_stream if buffer.gpu is not None and is_synchronized.get() else 0
+    if buffer.gpu is not None and (threads := synchronized_threads.get()) and threading.get_ident() in threads:
+        return buffer.gpu.service_stream
+    return 0
 
 
 class BufferProtocol(Library):

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from threading import get_ident
 
-is_synchronized = ContextVar("is_synchronized", default=False)
+# The thread of the open block. Tasks and threads inherit the variable, so the block empties the set when it ends.
+synchronized_threads = ContextVar[set[int] | None]("synchronized_threads", default=None)
 
 
 @contextmanager
@@ -13,8 +15,9 @@ def synchronized() -> Iterator[None]:
 
     A persistent request that is made within it never waits. It also serves as a decorator.
     """
-    outer = is_synchronized.set(True)
+    outer = synchronized_threads.set(threads := {get_ident()})
     try:
         yield
     finally:
-        is_synchronized.reset(outer)
+        threads.clear()
+        synchronized_threads.reset(outer)

@@ -115,6 +115,8 @@ class Dispatch:
     def _obstacle(self) -> str | None:
         if _ALWAYS_STAGED:
             return "GPUMPI_COLLECTIVES is staged"
+        if self.communicator.is_inter:
+            return "the communicator is an intercommunicator"
         if self.sequence.agreement is None or not _sequences.active:
             return _job.no_tokens_reason or "the communicator has no name that its ranks share"
         if self.sequence.node is not None and _exporter.has_ways():

@@ -16,6 +16,7 @@ from gpumpi._core.job import Job, job
 from gpumpi._core.progress import SEND, Source, progress
 from gpumpi._library.calls import Mpi, mpi
 from gpumpi._library.poller import Poller, transfers
+from gpumpi._library.values import collect
 from gpumpi._memory import regions
 from gpumpi._p2p.peers import Peer, Peers, peers
 from gpumpi._p2p.record import Record
@@ -67,13 +68,13 @@ class Control(Source):
             own = regions.shared_region(c_wire.RING_SEGMENT_SIZE)
         except OSError:
             own = None
-        handles, opened = node.allgather(None if own is None else own.handle), []
+        handles, opened = collect(node, None if own is None else own.handle), []
         try:
             for handle in handles if all(handles) else ():
                 opened.append(regions.open_segment(handle, c_wire.RING_SEGMENT_SIZE))
         except OSError:
             pass
-        if not node.allreduce(len(opened) == node.size, MPI.LAND):
+        if not all(collect(node, len(opened) == node.size)):
             for region in filter(None, [own, *opened]):
                 region.close()
             return

@@ -196,3 +196,23 @@ def test_without_the_setting_no_call_is_wrapped(launch):
     assert type(vars(MPI.Comm)["Send"]).__module__ == "gpumpi" and "gpumpi._boundary.timing" not in sys.modules
     """
     assert launch.script(source, ranks=None).stderr == ""
+
+
+def test_a_serializer_of_the_program_never_sees_objects_of_gpumpi(run):
+    first = """
+    import mpi4py.MPI
+    mpi4py.MPI.pickle.__init__(lambda value: 1 / 0, lambda data: 1 / 0)
+    """
+    source = """
+    exchange("shared")
+    gpumpi.on_stream(comm).Free()
+    MPI.Finalize()
+    """
+    assert totals(tables_of(run(source, first, env={"GPUMPI_REPORT": "on"})), "Comm.Sendrecv")[1] == 4
+
+
+def test_an_intercommunicator_has_no_cure(run):
+    source = "MPI.COMM_SELF.Create_intercomm(0, comm, peer).Allreduce(cupy.ones(10), cupy.ones(10))"
+    tables = tables_of(run(source, env={"GPUMPI_REPORT": "on", "EMULATOR_OWN_GPUS": 1}))
+    assert ["collective: the communicator is an intercommunicator", "2"] in tables["Fallback"]
+    assert "wrap" not in str(tables.get("What to change"))

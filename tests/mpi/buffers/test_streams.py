@@ -1,5 +1,6 @@
 """Which stream and context an array belongs to, wherever its memory lies."""
 
+import contextvars
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -162,6 +163,21 @@ def test_persistent_request_keeps_the_choice_under_which_it_was_made(comm, made_
     assert_holds(target, pattern(LARGE, 1 - comm.rank))
     for each in requests:
         each.Free()
+
+
+def test_synchronized_is_not_inherited_with_the_context(comm):
+    """As asyncio's tasks and `to_thread` copy it."""
+    warm_up(comm)
+    source, targets = device(pattern(64)), [blank(64, "host"), blank(64, "host")]
+    with Gate(cupy.cuda.Stream.null), ThreadPoolExecutor(1) as pool:
+        with gpumpi.synchronized():
+            context = contextvars.copy_context()
+            requests = [pool.submit(context.run, MPI.COMM_SELF.Isend, bare(source), 0).result()]
+        requests.append(context.run(comm.Isend, bare(source), comm.rank))
+        requests += [MPI.COMM_SELF.Irecv(targets[0]), comm.Irecv(targets[1], comm.rank)]
+        assert_stays_false(lambda: any(each.Get_status() for each in requests))
+    MPI.Request.Waitall(requests)
+    assert_holds(np.array(targets), np.array([pattern(64)] * 2))
 
 
 def test_synchronized_leaves_arrays_and_other_threads_waiting(comm):

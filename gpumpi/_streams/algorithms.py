@@ -13,7 +13,7 @@ from gpumpi._collectives.rounds import Round, rounds_of
 from gpumpi._streams.direct_reads import DirectReads
 from gpumpi._streams.routes import Routes
 from gpumpi._streams.sequencer import LaunchMemory, Sequencer
-from gpumpi._streams.table import Posting, new_posting
+from gpumpi._streams.table import Link, Posting, new_posting
 
 # One launch reduces among so many ranks, or sends to so many. More ranks, or several nodes, take levels.
 FAN = 16
@@ -24,6 +24,7 @@ _ONE_LAUNCH_BY_DIRECT_READS = 128 << 10
 _ONE_WAY_FACTOR: int = 16
 # Those take so much of a reduction at a time, unless the partial totals can lie in its target.
 _LARGEST_PIECE: int = 32 << 20
+_NOBODY: set[int] = set()
 
 
 def _largest_for_one_launch(routes: Routes) -> int:
@@ -89,6 +90,7 @@ class Algorithms:
     averages: bool
     in_place: bool
     in_scratch: tuple[int, int]  # the positions that this rank combines first, among which all its later ones lie
+    detours: set[int]  # the ranks to which the launch takes one
     own_source: int
     smallest_direct_read: int
 
@@ -104,6 +106,7 @@ class Algorithms:
         self.tag = (kind + 16 * (averages + 2 * (operation + 16 * (element + 32 * root)))) % (1 << 31)
         self.element, self.operation, self.in_place, self.batch = element, operation, in_place, []
         self.averages, self.own_source, self.smallest_direct_read = averages, 0, self.direct_reads.smallest
+        self.detours = _NOBODY
         self.direct_reads.map_listed()
 
     def _sign(self, nbytes: int) -> None:
@@ -112,7 +115,8 @@ class Algorithms:
         self.tag = self.tag % 16 + 16 * (digest >> 35)  # its highest 27 bits, above the kind of call
 
     def _add(self, buffer: Buffer | None, nbytes: int, peer: int, sends: bool, roles: int) -> Posting:
-        posting: Posting = new_posting(self.sequencer.link(peer, sends, True), buffer, nbytes, self.tag, roles)
+        link: Link = self.sequencer.link(peer, sends, True, peer in self.detours)
+        posting: Posting = new_posting(link, buffer, nbytes, self.tag, roles)
         posting.roles |= c_link.AWAITED
         if peer == self.rank and not sends:
             posting.source, self.own_source = self.own_source, 0
@@ -126,7 +130,7 @@ class Algorithms:
             return
         if peer == self.rank:
             posting.roles, self.own_source = posting.roles | c_link.HOLLOW, buffer.address
-        elif not self.in_place and buffer.nbytes >= self.smallest_direct_read:
+        elif not self.in_place and buffer.nbytes >= self.smallest_direct_read and peer not in self.detours:
             posting.source = self.direct_reads.offer(buffer, peer, self.sequencer.tail.capture)
 
     def _receive(self, buffer: Buffer, peer: int) -> None:
@@ -232,7 +236,9 @@ class Algorithms:
         stage: Stage
         peer: int
         reads: list[Buffer] | None = source
-        for stage in stages:
+        for level, stage in enumerate(stages):
+            # The stages that combine come first, one for each level.
+            self.detours = self.sequencer.routes.detours(round.rails.levels[level].members) if stage.rows else _NOBODY
             writes: list[Buffer] | None = target if stage is stages[-1] else work
             # Otherwise a range is overwritten only once it has left, and only by a total that contains it.
             self.in_place = stage.rows > 0 and stage.sends is stage.receives

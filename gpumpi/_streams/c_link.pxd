@@ -13,10 +13,10 @@ cdef extern from "gpumpi/_device/kernels/link.h" nogil:
     ctypedef struct LaneMemory:
         pass
     ctypedef struct LinkEnd:
-        i64 ring, acks, counts, wake
-        int peer, fragments
+        i64 headers, slots, acks, counts, wake
+        int peer, slot_size, fragments
         short first, count
-        char sends, collective, mixes_tags
+        char lane_bits, sends, collective, mixes_tags
     ctypedef struct Transfer:
         i64 address, length, stripe, source
         int position, tag, first_part, parts
@@ -32,10 +32,10 @@ cdef extern from "gpumpi/_device/kernels/link.h" nogil:
         Wait waits[1]
     ctypedef struct LinkOrder:
         i64 table, status, lane_memory
-        int shared_words, slot_size, longest, unit, steps, width
+        int shared_words, largest_slot, longest, unit, steps, width
         float divisor
         short links, transfers, first_operand, operands, result
-        char lane_bits, window_bits, element, operation, sends, receives, has_direct_sends, is_small, result_is_direct, waits
+        char window_bits, element, operation, sends, receives, has_direct_sends, is_small, result_is_direct, waits
         char hands_on, continues
         unsigned resumes, suspends, timeout
         i64 words[1]

@@ -102,7 +102,7 @@ class Messages:
             posting.buffer = self.call.describe(spec, not sends)
             _counters.note_device_bytes(posting.buffer.nbytes)
         posting.nbytes = posting.buffer.nbytes
-        posting.link = cython.cast(Sequencer, self.call.sequencer).link(peer, sends, False)
+        posting.link = cython.cast(Sequencer, self.call.sequencer).link(peer, sends, False, False)
 
     def _add(self, postings: list[Posting], spec: object, peer: int, tag: object, sends: bool) -> None:
         posting: Posting = Posting.__new__(Posting)

@@ -71,8 +71,8 @@ static inline int add_link(Carrier *carrier, const LinkEnd *end, int tag) {
     return 1;
 }
 
-static inline Prefix *prefix_of(const Carrier *carrier, const CarriedLane *lane, u64 fragment) {
-    return (Prefix *)(slot_at(lane->end.ring, carrier->lanes, carrier->slot_size, lane->lane, fragment) - SLOT_PREFIX);
+static inline Prefix *prefix_of(const CarriedLane *lane, u64 fragment) {
+    return (Prefix *)(slot_at(&lane->end, lane->lane, fragment) - SLOT_PREFIX);
 }
 
 static inline u64 *ack_of(const CarriedLane *lane) { return (u64 *)(lane->end.acks + lane->lane * ACK_PITCH); }
@@ -91,7 +91,7 @@ static inline int succeeds(const Carrier *carrier, int code) {
 }
 
 static inline int post(const Carrier *carrier, CarriedLane *lane, i64 call, int bytes) {
-    i64 *request = &lane->requests[lane->posted % SLOTS], address = (i64)prefix_of(carrier, lane, lane->posted);
+    i64 *request = &lane->requests[lane->posted % SLOTS], address = (i64)prefix_of(lane, lane->posted);
     *request = 0;
     return succeeds(carrier, ((PostCall)call)(address, bytes, carrier->byte, lane->end.peer, lane->tag, carrier->comm, request));
 }
@@ -118,13 +118,13 @@ static inline void test_requests(const Carrier *carrier, CarriedLane *next) {
 static inline int send_run(const Carrier *carrier, CarriedLane *lane) {
     int run = 0, length = carrier->slot_size;
     for (; run < room_to_wrap(lane->posted) && length == carrier->slot_size; run++) {
-        u64 fragment = lane->posted + run, *words = (u64 *)header_at(lane->end.ring, lane->lane, fragment);
+        u64 fragment = lane->posted + run, *words = (u64 *)header_at(&lane->end, lane->lane, fragment);
         Header header = {__atomic_load_n(words, __ATOMIC_ACQUIRE), __atomic_load_n(words + 1, __ATOMIC_ACQUIRE)};
         if (!is_of_lap(header.size, fragment) || !is_of_lap(header.label, fragment)) break;
-        prefix_of(carrier, lane, fragment)->header = header, length = length_in(header.label);
+        prefix_of(lane, fragment)->header = header, length = length_in(header.label);
     }
     if (!run) return 0;
-    prefix_of(carrier, lane, lane->posted)->run = run;
+    prefix_of(lane, lane->posted)->run = run;
     int bytes = (run - 1) * (carrier->slot_size + SLOT_PREFIX) + SLOT_PREFIX + length;
     if (post(carrier, lane, carrier->isend, bytes)) lane->posted += run;
     return 1;
@@ -132,7 +132,7 @@ static inline int send_run(const Carrier *carrier, CarriedLane *lane) {
 
 static inline void acknowledge_run(const Carrier *carrier, CarriedLane *lane) {
     u64 labels = 0;
-    for (i64 run = prefix_of(carrier, lane, lane->finished)->run; run; run--) labels |= prefix_of(carrier, lane, lane->finished++)->header.label;
+    for (i64 run = prefix_of(lane, lane->finished)->run; run; run--) labels |= prefix_of(lane, lane->finished++)->header.label;
     __atomic_store_n(ack_of(lane), lane->finished, __ATOMIC_RELEASE);
     if (labels & FILLS_RING) wake_stream(carrier);
 }
@@ -144,9 +144,9 @@ static inline void post_receive(const Carrier *carrier, CarriedLane *lane) {
 }
 
 static inline void deliver_run(const Carrier *carrier, CarriedLane *lane) {
-    for (i64 run = prefix_of(carrier, lane, lane->finished)->run; run; run--, lane->finished++) {
-        u64 *words = (u64 *)header_at(lane->end.ring, lane->lane, lane->finished);
-        Header header = prefix_of(carrier, lane, lane->finished)->header;
+    for (i64 run = prefix_of(lane, lane->finished)->run; run; run--, lane->finished++) {
+        u64 *words = (u64 *)header_at(&lane->end, lane->lane, lane->finished);
+        Header header = prefix_of(lane, lane->finished)->header;
         __atomic_store_n(words, header.size, __ATOMIC_RELEASE);
         __atomic_store_n(words + 1, header.label, __ATOMIC_RELEASE);
     }

@@ -27,7 +27,8 @@ from gpumpi._streams.proxy import Proxy
 from gpumpi._streams.status import Status
 from gpumpi._streams.table import GRAIN, MOST_LANES, SLOTS, Geometry, Link
 
-# For each route, the most lanes and the largest slot. Each lane costs the proxy an MPI message, even if it is empty.
+# For each route, from the widest down, the most lanes and the largest slot.
+# Each lane costs the proxy an MPI message, even if it is empty.
 SHAPES = {"p2p": (MOST_LANES, 16 * GRAIN), "shared": (16, 16 * GRAIN), "proxy": (4, 40 * GRAIN)}
 # The slots shrink so that a rank's rings for messages take no more, and those for collectives as much again.
 RING_BUDGET = 12 * MIB
@@ -101,6 +102,7 @@ class Routes:
         self.comm.Allgather(np.array([self.members[0].rank], np.int64), firsts)
         self.nodes = by_node(firsts.tolist())
         self.largest_node, self.spans_nodes = max(map(len, self.nodes)), len(self.nodes) > 1
+        self.geometries = {route: self.geometry_for(route) for route in SHAPES}
         used = self.choose_on_node(node)
         # A sender waits until its array has been read, which costs ranks that take turns another turn.
         self.reads_directly = (
@@ -115,15 +117,28 @@ class Routes:
         if reason := first_failure(self.comm, self.make_own_memory):
             raise DeviceError(f"a rank could not get memory for the queue: {reason}")
         if self.uses_proxy:
-            lanes, slot_size = self.geometry.lanes, self.geometry.slot_size
+            lanes, slot_size = self.geometries["proxy"].lanes, self.geometries["proxy"].slot_size
             self.proxy = Proxy(self.comm, self.gpu, self.status.address, lanes, slot_size, self.rank in self.waiters)
 
-    def geometry_for(self, routes: set[str]) -> Geometry:
-        """The same for every link, for a reduction takes the same fragment from each."""
-        lanes, slot_size = min(SHAPES[route] for route in ({"proxy"} if self.spans_nodes else routes or {"p2p"}))
+    def geometry_for(self, route: str) -> Geometry:
+        """The same on every rank."""
+        lanes, slot_size = SHAPES[route]
         lanes = 1 << min(lanes, self.most_lanes).bit_length() - 1
         affordable = RING_BUDGET // (self.largest_node * lanes * SLOTS) // GRAIN * GRAIN
         return Geometry(lanes, max(min(slot_size, affordable), GRAIN))
+
+    def geometry_of(self, route: str, collective: bool) -> Geometry:
+        """A reduction may take any links of the node, so those of collectives all have its slowest route's."""
+        return self.geometry if route == "self" or (collective and route != "proxy") else self.geometries[route]
+
+    def detours(self, members: list[int]) -> set[int]:
+        """Of the ranks of a reduction, those whose usual links do not have its geometry.
+
+        Between nodes it has the proxy's. Then this rank's own operand passes through a ring of that shape, and any
+        other of this node through the proxy. Only nodes with more ranks than one launch combines have such others.
+        """
+        near = self.index.keys() & members
+        return near if len(near) < len(members) and self.geometry is not self.geometries["proxy"] else set()
 
     def allowed_on(self, node: MPI.Intracomm) -> list[str]:
         if node.size == 1:
@@ -144,7 +159,9 @@ class Routes:
         self.allowed = self.allowed_on(node)
         while True:
             used = {self.route_between(*pair) for pair in combinations(self.index, 2)}
-            self.geometry = self.geometry_for(used)
+            taken = [self.geometries[route] for route in SHAPES if route in used]
+            taken = taken or [self.geometries["proxy" if self.spans_nodes else "p2p"]]
+            self.widest, self.geometry = taken[0], taken[-1]
             for route in self.allowed:
                 if route in used and (reason := self.make_arenas(node, route)):
                     counters.fall_back(f"queue by {route}", reason)
@@ -182,7 +199,7 @@ class Routes:
     def make_arenas(self, node: MPI.Intracomm, route: str) -> str | None:
         """A rank's arena holds the rings from its peers on that route. Returns why the route cannot be had."""
         others = self.peers_by(route, self.rank)
-        size = 2 * len(others) * self.geometry.link_bytes
+        size = len(others) * self.pair_bytes(route)
 
         def make() -> None:
             if not others:
@@ -217,38 +234,47 @@ class Routes:
                     counters.fall_back("queue by p2p", objection.reason)
                     self.without_p2p.add(frozenset((self.rank, member.rank)))
 
+    def pair_bytes(self, route: str) -> int:
+        return self.geometry_of(route, False).link_bytes + self.geometry_of(route, True).link_bytes
+
     def unit(self, owner: int, other: int, collective: bool) -> int:
         """In the owner's memory: the ring from the other rank, and then the acknowledgements from it."""
         if owner == other:
             return self.own_rings + collective * self.geometry.link_bytes
         route = self.route_between(owner, other)
-        index = self.peers_by(route, owner).index(other)
-        return self.arenas[route, owner].address + (2 * index + collective) * self.geometry.link_bytes
+        start = self.arenas[route, owner].address + self.peers_by(route, owner).index(other) * self.pair_bytes(route)
+        return start + collective * self.geometry_of(route, False).link_bytes
 
     def make_own_memory(self) -> None:
-        geometry = self.geometry
-        counts_bytes = 4 * self.size * geometry.counts_bytes
-        self.own_rings = self.zeroed(2 * geometry.link_bytes + geometry.lane_memory_bytes + counts_bytes).address
-        self.counts = self.own_rings + 2 * geometry.link_bytes
-        self.lane_memory = self.counts + counts_bytes
+        far, widest = self.geometries["proxy"], self.widest
+        has_detours = self.spans_nodes and self.geometry is not far
+        rings_bytes = self.pair_bytes("self") + has_detours * far.link_bytes
+        counts_bytes = 4 * (len(self.members) * widest.counts_bytes + self.size * far.counts_bytes)
+        self.own_rings = self.zeroed(rings_bytes + widest.lane_memory_bytes + counts_bytes).address
+        self.next_counts = self.own_rings + rings_bytes
+        self.lane_memory = self.next_counts + counts_bytes
 
     def route_to(self, rank: int) -> str:
         return "self" if rank == self.rank else self.route_between(self.rank, rank) if rank in self.index else "proxy"
 
-    def new_link(self, peer: int, sends: bool, collective: bool) -> Link:
-        geometry, route = self.geometry, self.route_to(peer)
-        counts = self.counts + (4 * peer + 2 * collective + sends) * geometry.counts_bytes
+    def new_link(self, peer: int, sends: bool, collective: bool, detours: bool) -> Link:
+        route = "proxy" if detours and peer != self.rank else self.route_to(peer)
+        geometry = self.geometry_of("proxy" if detours else route, collective)
+        link = Link(peer, sends, collective, geometry, self.next_counts)
         if route == "proxy":
             self.owned.append(region := regions.private_region(geometry.link_bytes))
             region.register(self.gpu)
-            link = Link(peer, sends, collective, region.address, region.address + geometry.ring_bytes, counts, 0)
+            link.place(region.address, region.address + geometry.header_bytes, region.address + geometry.ring_bytes, 0)
             assert self.proxy is not None
             self.proxy.add(link)
         else:
             sender, receiver = (self.rank, peer) if sends else (peer, self.rank)
-            acks = self.unit(sender, receiver, collective) + geometry.ring_bytes
+            ring, back = self.unit(receiver, sender, collective), self.unit(sender, receiver, collective)
+            if detours:
+                ring = back = self.own_rings + self.pair_bytes("self")
             wake = self.statuses[peer].wake_word() if peer in self.waiters and peer != self.rank else 0
-            link = Link(peer, sends, collective, self.unit(receiver, sender, collective), acks, counts, wake)
+            link.place(ring, ring + geometry.header_bytes, back + geometry.ring_bytes, wake)
+        self.next_counts += geometry.counts_bytes
         counters.queue_links[route] += 1
         return link
 

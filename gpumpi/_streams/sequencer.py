@@ -83,6 +83,7 @@ class Sequencer:
     ordering: Ordering
     kernel: int
     reducing_kernel: int
+    lanes: int
     lane_memory: int
     takes_turns: bool
     timeout: int
@@ -107,9 +108,9 @@ class Sequencer:
         self.routes, self.rank, self.size, self.gpu = routes, routes.rank, routes.size, routes.gpu
         self.status, self.proxy, self.lane_memory = routes.status, routes.proxy, routes.lane_memory
         self.ordering, self.side_stream, self.kernel = ordering, side_stream, self.gpu.kernels["advance_links"]
-        self.reducing_kernel = self.gpu.kernels["reduce_links"]
+        self.reducing_kernel, self.lanes = self.gpu.kernels["reduce_links"], routes.widest.lanes
         self.takes_turns, self.direct_reads = routes.rank in routes.waiters, DirectReads(routes)
-        self.table, self.table_memory, self.uploaded = Table(routes.geometry, self.rank), LaunchMemory(self.gpu), b""
+        self.table, self.table_memory, self.uploaded = Table(self.rank), LaunchMemory(self.gpu), b""
         self.links, self.pending, self.graphs, self.used = {}, [], [], deque()
         self.running, self.captured = Tail(), Tail()
         self.running.event, self.running.stream, self.tail = first_event, -1, self.running
@@ -126,11 +127,11 @@ class Sequencer:
         """That could still wait for a peer."""
         return not self.status.is_aborted() and not all(watch.is_over() for watch, _ in self.graphs)
 
-    def link(self, peer: int, sends: bool, collective: bool) -> Link:
-        key: object = 4 * peer + 2 * collective + sends
+    def link(self, peer: int, sends: bool, collective: bool, detours: bool) -> Link:
+        key: object = 8 * peer + 4 * detours + 2 * collective + sends
         link: Link | None = self.links.get(key)
         if link is None:
-            link = self.links[key] = self.routes.new_link(peer, sends, collective)
+            link = self.links[key] = self.routes.new_link(peer, sends, collective, detours)
         return link
 
     def _cross_to(self, capture: int, stream: int) -> None:
@@ -295,7 +296,9 @@ class Sequencer:
         fragments: dict[Link, int] = {}
         for posting in postings:
             if posting.roles & c_link.AWAITED and posting.link.end.peer != self.rank:
-                fragments[posting.link] = fragments.get(posting.link, 0) + self.table.geometry.fragments(posting.nbytes)
+                fragments[posting.link] = fragments.get(posting.link, 0) + posting.link.geometry.fragments(
+                    posting.nbytes
+                )
                 if not posting.link.end.sends:
                     sources.add(posting.link)
         fillings: int = (max(fragments.values(), default=0) + c_link.SLOTS - 1) // c_link.SLOTS
@@ -327,7 +330,7 @@ class Sequencer:
 
     def _launch_kernel(self, kernel: int) -> None:
         table: Table = self.table
-        self.ordering.launch(kernel, table.geometry.lanes, table.threads, table.shared_bytes, table.order, self.stream)
+        self.ordering.launch(kernel, self.lanes, table.threads, table.shared_bytes, table.order, self.stream)
 
     def _place_for_graph(self) -> int:
         memory: LaunchMemory = LaunchMemory(self.gpu)

@@ -21,13 +21,14 @@ _LARGEST_UNIT: int = 8 * c_link.GRAIN  # one batch of loads of contiguous bytes
 
 
 class Geometry:
-    """What all links of a queue have in common."""
+    """The shape of a link. Those of one reduction have the same, for it takes the same fragment from each."""
 
     lanes: int
     lane_bits: int
     slot_size: int
     header_bytes: int
-    ring_bytes: int
+    slot_bytes: int
+    ring_bytes: int  # the headers, and then the slots
     link_bytes: int  # a ring, and the acknowledgements for the other direction
     counts_bytes: int
     lane_memory_bytes: int
@@ -35,7 +36,8 @@ class Geometry:
     def __init__(self, lanes: int, slot_size: int) -> None:
         self.lanes, self.lane_bits, self.slot_size = lanes, c_task.bit_length(lanes) - 1, slot_size
         self.header_bytes = lanes * c_link.SLOTS * cython.sizeof(Header)
-        self.ring_bytes = self.header_bytes + lanes * c_link.SLOTS * (slot_size + c_link.SLOT_PREFIX)
+        self.slot_bytes = lanes * c_link.SLOTS * (slot_size + c_link.SLOT_PREFIX)
+        self.ring_bytes = self.header_bytes + self.slot_bytes
         self.link_bytes = self.ring_bytes + c_link.MOST_LANES * c_link.ACK_PITCH
         self.counts_bytes, self.lane_memory_bytes = lanes * cython.sizeof(Counts), lanes * cython.sizeof(LaneMemory)
 
@@ -48,14 +50,18 @@ class Link:
     """This rank's end of one."""
 
     end: LinkEnd
+    geometry: Geometry
     table_serial: int  # of the last table that had it; the next three are for that one
     index: int
     filled: int
     takes_every_tag: bool
 
-    def __init__(self, peer: int, sends: bool, collective: bool, ring: int, acks: int, counts: int, wake: int) -> None:
-        self.end.peer, self.end.sends, self.end.collective = peer, sends, collective
-        self.end.ring, self.end.acks, self.end.counts, self.end.wake = ring, acks, counts, wake
+    def __init__(self, peer: int, sends: bool, collective: bool, geometry: Geometry, counts: int) -> None:
+        self.end.peer, self.end.sends, self.end.collective, self.end.counts = peer, sends, collective, counts
+        self.geometry, self.end.lane_bits, self.end.slot_size = geometry, geometry.lane_bits, geometry.slot_size
+
+    def place(self, headers: int, slots: int, acks: int, wake: int) -> None:
+        self.end.headers, self.end.slots, self.end.acks, self.end.wake = headers, slots, acks, wake
 
 
 class Posting:
@@ -82,7 +88,6 @@ def new_posting(link: Link, buffer: Buffer | None, nbytes: int, tag: int, roles:
 
 
 class Table:
-    geometry: Geometry
     memory: Words  # the argument, whose table may run on past its end
     order: int  # the address of that
     words: int  # and of its table
@@ -97,8 +102,8 @@ class Table:
     all_are_short: bool  # enough for a warp each
     has_runs: bool  # a part refers to a table of runs
 
-    def __init__(self, geometry: Geometry, rank: int) -> None:
-        self.geometry, self.rank, self.parts = geometry, rank, PieceList()
+    def __init__(self, rank: int) -> None:
+        self.rank, self.parts = rank, PieceList()
 
     def __dealloc__(self) -> None:
         c_task.free_words(cython.address(self.memory))
@@ -126,7 +131,7 @@ class Table:
             self.awaited_bytes += posting.nbytes if posting.roles & c_link.AWAITED and link.end.peer != self.rank else 0
             link.end.mixes_tags |= link.takes_every_tag != (posting.tag == c_link.EVERY_TAG)
             posting.position = link.end.fragments
-            link.end.fragments = min(link.end.fragments + self.geometry.fragments(posting.nbytes), 1 << 30)
+            link.end.fragments = min(link.end.fragments + link.geometry.fragments(posting.nbytes), 1 << 30)
 
     def _write_transfer(self, posting: Posting, address: int) -> None:
         transfer = cython.cast(cython.pointer(Transfer), address)
@@ -134,7 +139,7 @@ class Table:
         memset(transfer, 0, cython.sizeof(Transfer))
         transfer.length, transfer.tag, transfer.roles = posting.nbytes, posting.tag, posting.roles
         transfer.link, transfer.resumes = posting.link.index, posting.place
-        transfer.stripe = c_link.stripe_of(posting.nbytes, self.geometry.lane_bits)
+        transfer.stripe = c_link.stripe_of(posting.nbytes, posting.link.end.lane_bits)
         transfer.source, transfer.position = posting.source, posting.position
         bits: int = 16 | posting.nbytes
         if buffer is not None and buffer.contiguous:
@@ -147,7 +152,7 @@ class Table:
             part = self.parts.pieces.items + transfer.first_part
             bits |= part.word if transfer.parts == 1 and c_link.is_regular(part) else 1
         transfer.word = bits & -bits
-        longest: int = min(c_link.SMALL_LOADS * _WARP * transfer.word, self.geometry.slot_size)
+        longest: int = min(c_link.SMALL_LOADS * _WARP * transfer.word, posting.link.end.slot_size)
         self.all_are_short &= transfer.word >= 4 and transfer.stripe <= longest
 
     def fill(self, postings: list[Posting], in_order: bool, element_size: int) -> None:
@@ -197,10 +202,9 @@ class Table:
         index: int
         order = cython.cast(cython.pointer(LinkOrder), self.order)
         order.links, order.transfers = self.link_count, transfers
-        order.lane_bits, order.slot_size = self.geometry.lane_bits, self.geometry.slot_size
         for index in range(self.link_count):
             link = cython.cast(cython.pointer(LinkEnd), self.words) + index
-            order.steps = max(order.steps, link.fragments)
+            order.steps, order.largest_slot = max(order.steps, link.fragments), max(order.largest_slot, link.slot_size)
             order.sends, order.receives = order.sends or link.sends, order.receives or not link.sends
         width: int = min(2 * order.steps - 1, _MOST_POLLED // self.link_count, c_link.SLOTS)
         order.window_bits = c_task.bit_length(width) - 1
@@ -233,7 +237,7 @@ class Table:
         count: int = order.transfers
         for index in range(count):
             stripe: int = min(transfers[index].stripe, transfers[index].length)
-            order.longest = max(order.longest, min(stripe, order.slot_size))
+            order.longest = max(order.longest, min(stripe, order.largest_slot))
             nbytes += stripe
         if order.sends and order.receives and order.steps == 1:
             nbytes, count = nbytes // 2, count // 2

@@ -44,6 +44,53 @@ def test_nodes_of_unequal_size(run, launch, long):
         launch.suite(files=[*FILES, "test_queued_programs.py"], ranks=5, env=env, passes=40)
 
 
+@emulated
+@pytest.mark.parametrize(
+    "env, ranks, lanes",
+    [
+        ({"EMULATOR_PEER_ACCESS": 2}, 3, {"self": [16, 16], "p2p": [32, 16], "shared": [16, 16]}),
+        pytest.param(
+            {"MPIR_CVAR_NUM_CLIQUES": 2, "MPIR_CVAR_CLIQUES_BY_BLOCK": 1},
+            7,
+            {"self": [32, 32], "p2p": [32, 32], "proxy": [4, 4]},
+            marks=pytest.mark.skipif(not is_hydra(), reason="only MPICH can divide a node"),
+        ),
+    ],
+)
+def test_links_keep_the_lanes_of_their_routes(run, env, ranks, lanes):
+    """One launch has messages on all routes. With a fan of 3, a reduction between nodes has two ranks of one node."""
+    program = """
+        queue, inputs = gpumpi.on_stream(comm), numpy.arange(comm.size**2 * 60_000).reshape(comm.size, comm.size, -1)
+        for count in (1, 60_000):
+            source, target = support.device(inputs[comm.rank]), support.blank(inputs.shape[1:], dtype=int)
+            for spare in (0, 1):
+                requests = [queue.Irecv(target[rank, : count + spare], rank) for rank in range(comm.size)]
+                requests += [queue.Isend(source[rank, :count], rank) for rank in range(comm.size)]
+                if spare:
+                    queue.Barrier()
+                MPI.Request.Waitall(requests)
+                queue.synchronize()
+                support.assert_holds(target[:, :count], inputs[:, comm.rank, :count])
+            queue.Alltoall(MPI.IN_PLACE, source)
+            queue.Allreduce(source[0, :count], target[0, :count])
+            queue.synchronize()
+            support.assert_holds(source, inputs[:, comm.rank])
+            support.assert_holds(target[0, :count], inputs[0, :, :count].sum(0))
+        links, lanes = queue._queue.sequencer.links, {}
+        for key in sorted(key for key in links if key % 8 in (0, 2)):
+            lanes.setdefault(queue.route(key // 8), [0, 0])[key % 8 // 2] = links[key].geometry.lanes
+        queue._collectives.algorithms.fan = 3
+        queue.Allreduce(MPI.IN_PLACE, target := support.device(inputs[comm.rank]))
+        queue.synchronize()
+        support.assert_holds(target, inputs.sum(0))
+        report([lanes, sorted({queue.route(key // 8) for key in links if key & 4})])
+    """
+    env = env | {"EMULATOR_OWN_GPUS": 1, "EMULATOR_MULTIPROCESSORS": 32}
+    found = json.loads(run(program, ranks=ranks, env=env).stdout)
+    assert found[0][0] == lanes
+    assert {route for _, routes in found for route in routes} == ({"self", "p2p"} if "proxy" in lanes else set())
+
+
 @pytest.mark.parametrize(
     "env, route",
     [

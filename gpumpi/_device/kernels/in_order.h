@@ -40,7 +40,7 @@ struct InOrder : Lane {
         EACH(i, order.links << order.window_bits << 1) {
             int index = i >> 1 >> order.window_bits, entry = i >> 1 & (1 << order.window_bits) - 1, half = i & 1;
             const LinkEnd &link = links[index];
-            int first = (step - !link.sends) * order.width, count = least(link.fragments - first, order.width);
+            int first = (step - !link.sends) * order.width, count = least(fragments_on(link) - first, order.width);
             if (first < 0 || entry >= count || !as_expected) continue;
             Window &window = windows()[index];
             int number = transfer_at(link, first + entry);

@@ -70,15 +70,18 @@ struct Lane {
     METHOD QueueStatus &status() const { return *REACH(QueueStatus, order.status, sizeof(QueueStatus)); }
     METHOD LaneMemory *memories() const { return REACH(LaneMemory, order.lane_memory, gridDim.x * sizeof(LaneMemory)); }
     METHOD LaneMemory &memory() const { return memories()[number]; }
-    METHOD Counts &counts_of(const LinkEnd &link) const { return REACH(Counts, link.counts, gridDim.x * sizeof(Counts))[number]; }
+    METHOD bool serves(const LinkEnd &link) const { return !(number >> link.lane_bits); }
+    METHOD int fragments_on(const LinkEnd &link) const { return serves(link) ? link.fragments : 0; }
+    /* A block that does not serve the link gets the first lane's, of which it makes no use. */
+    METHOD Counts &counts_of(const LinkEnd &link) const { return *REACH(Counts, link.counts + serves(link) * number * sizeof(Counts), sizeof(Counts)); }
     METHOD volatile i64 *ack_of(const LinkEnd &link) const { return REACH(volatile i64, link.acks + number * ACK_PITCH, 8); }
     METHOD volatile i64 *header_of(const LinkEnd &link, u64 fragment) const {
-        return REACH(volatile i64, header_at(link.ring, number, fragment), sizeof(Header));
+        return REACH(volatile i64, header_at(&link, number, fragment), sizeof(Header));
     }
     METHOD bool claim() const { return atomicCAS(&memory().state, order.resumes, LANE_RUNNING) == order.resumes; }
     METHOD int room(const Window &window) const { return SLOTS - (int)(window.counts.fragments - window.counts.acknowledged); }
     METHOD i64 slot_of(const Window &window, int entry) const {
-        return window.slots + ((unsigned)window.counts.fragments + entry) % SLOTS * (order.slot_size + SLOT_PREFIX);
+        return window.slots + ((unsigned)window.counts.fragments + entry) % SLOTS * window.pitch;
     }
 
     METHOD void take_source(Window &window, int entry) const { window.source = *REACH(volatile i64, slot_of(window, entry), 8); }
@@ -88,9 +91,10 @@ struct Lane {
         const Transfer &transfer = transfers()[place];
         const Window &window = windows()[transfer.link];
         bool sends = links[transfer.link].sends, is_direct = sends && window.source;
-        i64 done = (i64)index * order.slot_size, offset = number * stripe + done;
+        const int slot_size = window.pitch - SLOT_PREFIX;
+        i64 done = (i64)index * slot_size, offset = number * stripe + done;
         i64 left = (size < transfer.length ? size : transfer.length) - offset;
-        int most = stripe - done < order.slot_size ? stripe - done : order.slot_size, length = left < 0 ? 0 : left < most ? left : most;
+        int most = stripe - done < slot_size ? stripe - done : slot_size, length = left < 0 ? 0 : left < most ? left : most;
         if (is_direct || transfer.roles & HOLLOW || (transfer.roles & (OPERAND | RESULT)) == OPERAND) length = 0;
         if (!sends && !length) return;
         u64 lap = lap_of(window.counts.fragments + entry);
@@ -109,7 +113,7 @@ struct Lane {
         if (REDUCES && kind & COMBINES) {
             char *result = order.result_is_direct ? REACH(char, transfer.address + offset, length) : slot;
             with_element(order.element, RangeReduction{window - (fragment.transfer - order.first_operand), order.operands, order.operation,
-                                                       order.slot_size + SLOT_PREFIX, fragment.entry, skip, offset, result, length, thread, threads,
+                                                       window->pitch, fragment.entry, skip, offset, result, length, thread, threads,
                                                        order.divisor});
             if (order.result_is_direct) return;
             __syncwarp();

@@ -1,12 +1,13 @@
 /* The link kernel advances a table of sends and receives until the awaited ones have finished. A block serves one lane
- * of every link, in rounds: plan, move, publish. */
+ * of every link that has so many, in rounds: plan, move, publish. */
 #include "matching.h"
 #include "parking.h"
 #include "small_messages.h"
 
-GPUMPI_INLINE Window first_window(const Lane &lane, int link, Counts counts) {
-    i64 slots = slot_at(lane.links[link].ring, gridDim.x, lane.order.slot_size, lane.number, 0);
-    return Window{counts, slots, lane.transfers()[lane.links[link].first].source, {0, 0}, 0, 0, 0, 0};
+GPUMPI_INLINE Window first_window(const Lane &lane, int index, Counts counts) {
+    const LinkEnd &link = lane.links[index];
+    i64 source = lane.serves(link) ? lane.transfers()[link.first].source : 0;
+    return Window{counts, slot_at(&link, lane.number, 0), source, {0, 0}, 0, 0, 0, link.slot_size + SLOT_PREFIX};
 }
 
 GPUMPI_INLINE void open_windows(Lane &lane, bool &is_taken) {
@@ -23,7 +24,7 @@ GPUMPI_INLINE void open_windows(Lane &lane, bool &is_taken) {
 GPUMPI_INLINE void close_windows(const Lane &lane) {
     EACH_FROM_LAST(i, lane.order.links) {
         const Window &window = lane.windows()[i];
-        lane.counts_of(lane.links[i]) = {window.counts.fragments + window.moved, window.counts.acknowledged};
+        if (lane.serves(lane.links[i])) lane.counts_of(lane.links[i]) = {window.counts.fragments + window.moved, window.counts.acknowledged};
     }
 }
 
@@ -47,7 +48,7 @@ template <bool REDUCES> GPUMPI_INLINE void run_by_matching(Matching lane, int st
     for (bool keeps = false;; keeps = true) {
         lane.take_over(step, keeps || lane.order.continues);
         for (bool first = true; lane.find_work(first, keeps); first = false) {
-            lane.move<REDUCES>(lane.order.slot_size);
+            lane.move<REDUCES>(lane.order.largest_slot);
             lane.publish();
             lane.end_round();
             lane.commit();

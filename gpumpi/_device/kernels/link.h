@@ -1,8 +1,8 @@
 /* What the link kernel, the host and the proxy know of links. Valid as C and as CUDA, and part of the wire format.
  *
- * A link carries messages one way between two ranks. It has a lane for each block of the kernel, and a lane is a ring
- * of slots. Every message puts a stripe of its bytes through every lane, as the same number of fragments in each, so
- * no block needs another block of its own rank to match or move it. */
+ * A link carries messages one way between two ranks. It has a lane for each of the kernel's first so many blocks, and a
+ * lane is a ring of slots. Every message puts a stripe of its bytes through every lane of its link, as the same number of
+ * fragments in each, so no block needs another block of its own rank to match or move it. */
 #ifndef GPUMPI_LINK_H
 #define GPUMPI_LINK_H
 
@@ -39,13 +39,14 @@ GPUMPI_INLINE int length_in(u64 label) { return label >> 32 & 0xfffff; }
 
 /* One end of a link. The ring lies with the receiver, and the acknowledgements with the sender. */
 typedef struct {
-    i64 ring;   /* the headers of all lanes, and then their slots */
+    i64 headers, slots; /* of the ring, lane after lane */
     i64 acks;   /* for each lane, the number of fragments that the receiver is done with */
     i64 counts; /* this end's `Counts` for each lane */
     i64 wake;   /* the word on which the peer's stream may be waiting, or 0 */
-    int peer;
+    int peer, slot_size;
     int fragments; /* that this launch moves through each lane, if every message fills its buffer */
     short first, count; /* its transfers, in the order of their calls */
+    char lane_bits; /* the logarithm of its lanes */
     char sends, collective;
     char mixes_tags; /* some of its receives take every tag, and some do not */
 } LinkEnd;
@@ -63,10 +64,10 @@ GPUMPI_INLINE int is_regular(const Piece *piece) {
     return !piece->runs && piece->axes && piece->axes <= 2 && ((piece->start + piece->length) | piece->block | piece->shape[0]) < 1LL << 31;
 }
 
-GPUMPI_INLINE i64 header_at(i64 ring, int lane, u64 fragment) { return ring + (lane * SLOTS + fragment % SLOTS) * sizeof(Header); }
+GPUMPI_INLINE i64 header_at(const LinkEnd *link, int lane, u64 fragment) { return link->headers + (lane * SLOTS + fragment % SLOTS) * sizeof(Header); }
 
-GPUMPI_INLINE i64 slot_at(i64 ring, int lanes, int slot_size, int lane, u64 fragment) {
-    return ring + lanes * SLOTS * sizeof(Header) + (lane * SLOTS + (int)(fragment % SLOTS)) * (slot_size + SLOT_PREFIX) + SLOT_PREFIX;
+GPUMPI_INLINE i64 slot_at(const LinkEnd *link, int lane, u64 fragment) {
+    return link->slots + (i64)(lane * SLOTS + (int)(fragment % SLOTS)) * (link->slot_size + SLOT_PREFIX) + SLOT_PREFIX;
 }
 
 enum {
@@ -139,7 +140,7 @@ typedef struct {
     i64 table; /* its address, or 0 if it is in `words` */
     i64 status, lane_memory;
     int shared_words; /* of the table: all, if there is room for them in shared memory, or else none */
-    int slot_size;
+    int largest_slot;
     int longest, unit; /* of the fragments, and the bytes of one that a warp takes at a time */
     int steps, width;  /* of the in-order course, and the fragments that a link moves in each. No steps: expect nothing. */
     unsigned resumes, suspends; /* the lanes' states before and after it */
@@ -147,7 +148,7 @@ typedef struct {
     float divisor;              /* of a reduction's total, or 0 */
     short links, transfers;
     short first_operand, operands, result;
-    char lane_bits, window_bits; /* logarithms: of the lanes, and of the fragments that a link moves in a round */
+    char window_bits; /* the logarithm of the fragments that a link moves in a round */
     char element, operation;
     char sends, receives, has_direct_sends;
     char is_small; /* it has a warp for each transfer, whose stripes are short and regular */
@@ -163,7 +164,8 @@ typedef struct {
     i64 slots;                    /* the first of the lane */
     i64 source;                     /* where the receiver reads a collective's message, if not in the ring; or else 0 */
     unsigned arrived[2], claimed; /* a bit for each fragment of the window */
-    unsigned moved, unfinished, unused;
+    unsigned moved, unfinished;
+    int pitch; /* of the slots */
 } Window;
 
 /* And for each fragment that it moves in a round. */

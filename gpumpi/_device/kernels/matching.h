@@ -9,15 +9,15 @@ GPUMPI_INLINE unsigned low_bits(unsigned count) { return count < 32 ? (1u << cou
 GPUMPI_INLINE unsigned leading_run(unsigned bits) { return ~bits ? __ffs(~bits) - 1 : 32; }
 
 struct Matching : Lane {
-    METHOD i64 stripe(i64 size) const { return stripe_of(size, order.lane_bits); }
-    METHOD unsigned fragments_of(i64 size) const { return fragments_in(stripe(size), order.slot_size); }
+    METHOD i64 stripe(int index, i64 size) const { return stripe_of(size, links[transfers()[index].link].lane_bits); }
+    METHOD unsigned fragments_of(int index, i64 size) const { return fragments_in(stripe(index, size), links[transfers()[index].link].slot_size); }
 
     /* From where the last launch has left each transfer, from a step of the in-order course, or from where it was parked. */
     METHOD void take_over(int step, bool parked) const {
         if (threadIdx.x == 0) block() = Block{0, 0, NO_CEILING, false, false, parked || order.resumes};
         if (threadIdx.x == 0 && parked) block().counted = memory().counted, block().all_count = memory().all_count;
         EACH(i, order.links) {
-            windows()[i].moved = 0, windows()[i].unfinished = true;
+            windows()[i].moved = 0, windows()[i].unfinished = serves(links[i]);
             if (parked) windows()[i].source = memory().source[i];
         }
         __syncthreads();
@@ -29,8 +29,9 @@ struct Matching : Lane {
     }
 
     METHOD Advance first_advance(const Transfer &transfer, int step) const {
+        if (!serves(links[transfer.link])) return Advance{};
         bool sends = links[transfer.link].sends;
-        int fragments = fragments_in(transfer.stripe, order.slot_size);
+        int fragments = fragments_in(transfer.stripe, links[transfer.link].slot_size);
         int done = least((step - !sends) * order.width - transfer.position, fragments);
         Advance advance = {-1, 1, 0, 0, 0, 0};
         if (transfer.resumes >= 0) advance = memory().saved[transfer.resumes];
@@ -121,7 +122,7 @@ struct Matching : Lane {
             advance.entry = entry;
             if (advance.size < 0) {
                 i64 size = size_in(opening(index).size);
-                advance.fragments = fragments_of(size);
+                advance.fragments = fragments_of(index, size);
                 if (opening(index).label & READ_DIRECTLY && size == receive.length) take_source(window, entry);
             }
             advance.taken = least(arrived - entry, advance.fragments - advance.done);
@@ -178,7 +179,7 @@ struct Matching : Lane {
             const Advance &advance = advances()[index];
             if (k >= advance.taken || advance.discards) continue;
             i64 size = advance.size < 0 ? size_in(opening(index).size) : advance.size;
-            add_work(index, size, stripe(size), advance.done + k, advance.entry + k, advance.entry + k + 1 == room(windows()[transfers()[index].link]));
+            add_work(index, size, stripe(index, size), advance.done + k, advance.entry + k, advance.entry + k + 1 == room(windows()[transfers()[index].link]));
         }
         __syncthreads();
     }
@@ -187,7 +188,7 @@ struct Matching : Lane {
         const Transfer &receive = transfers()[index];
         const Header &header = opening(index);
         Advance &advance = advances()[index];
-        advance.size = size_in(header.size), advance.fragments = fragments_of(advance.size);
+        advance.size = size_in(header.size), advance.fragments = fragments_of(index, advance.size);
         if (number) return;
         if (links[receive.link].collective) {
             if (advance.discards || advance.size != receive.length) disagree(receive, header);

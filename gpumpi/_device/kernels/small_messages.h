@@ -55,14 +55,14 @@ struct SmallMessages : InOrder {
             const Transfer &each = transfer(index);
             const LinkEnd &link = end(each.link);
             const Counts *counts = &counts_of(link);
-            i64 slots = slot_at(link.ring, gridDim.x, order.slot_size, blockIdx.x, 0);
+            i64 slots = slot_at(&link, blockIdx.x, 0);
             await_kernel_ahead();
             if (!index && threadIdx.x == 0) is_taken = !claim();
-            const Window window = {*counts, slots, each.source, {0, 0}, 0, 0, 0, 0};
+            const Window window = {*counts, slots, serves(link) ? each.source : 0, {0, 0}, 0, 0, 0, link.slot_size + SLOT_PREFIX};
             if (link.sends && !(each.roles & HOLLOW))
                 move_stripe<true>(each, [&] { return room(window) < link.fragments ? 0 : slot_of(window, each.position); });
             if (!each.position && threadIdx.x % WARP == 0) windows()[each.link] = window;
-            has_room &= !link.sends || room(window) >= link.fragments;
+            has_room &= !link.sends || room(window) >= fragments_on(link);
         }
         return has_room;
     }
@@ -75,7 +75,7 @@ struct SmallMessages : InOrder {
             const Transfer &each = transfer(index);
             const LinkEnd &link = end(each.link);
             u64 fragment = windows()[each.link].counts.fragments + each.position, length = each.roles & HOLLOW ? 0 : length_of(each);
-            for (int half = threadIdx.x % WARP; half < 2 && link.sends; half += WARP) {
+            for (int half = threadIdx.x % WARP; half < 2 && link.sends && serves(link); half += WARP) {
                 volatile i64 *word = header_of(link, fragment) + half;
                 i64 value = lap_of(fragment) | (half ? OPENS_MESSAGE | length << 32 | (unsigned)each.tag : each.length);
                 if (length) release_fence();
@@ -86,7 +86,7 @@ struct SmallMessages : InOrder {
         }
         EACH_WARP(index) {
             const Transfer &each = transfer(index);
-            for (int half = threadIdx.x % WARP; half < 2 && !end(each.link).sends; half += WARP)
+            for (int half = threadIdx.x % WARP; half < 2 && !end(each.link).sends && serves(end(each.link)); half += WARP)
                 as_expected = as_expected && await_word(end(each.link), each.position, half, each);
         }
         return !__syncthreads_or(!as_expected);
@@ -126,6 +126,7 @@ struct SmallMessages : InOrder {
         }
         if (order.receives) __syncthreads();
         EACH_FROM_LAST(index, order.links) {
+            if (!serves(end(index))) continue;
             u64 fragments = windows()[index].counts.fragments + end(index).fragments;
             if (!end(index).sends) *ack_of(end(index)) = fragments;
             counts_of(end(index)).fragments = fragments;
@@ -134,6 +135,6 @@ struct SmallMessages : InOrder {
 
     /* Before another course takes over. */
     METHOD void count_sends() const {
-        EACH(index, order.links) windows()[index].counts.fragments += end(index).sends ? end(index).fragments : 0;
+        EACH(index, order.links) windows()[index].counts.fragments += end(index).sends ? fragments_on(end(index)) : 0;
     }
 };

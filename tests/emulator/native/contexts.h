@@ -191,7 +191,7 @@ static void cuDeviceGetAttribute(int *value, int attribute, int device) {
     primary(device);
     switch (attribute) {
     case 11: *value = MAX_PITCH; break;
-    case 16: *value = 4; break;   // MULTIPROCESSOR_COUNT
+    case 16: *value = option("EMULATOR_MULTIPROCESSORS", 4); break;  // MULTIPROCESSOR_COUNT
     case 41:                      // UNIFIED_ADDRESSING
     case 83:                      // MANAGED_MEMORY
     case 89:                      // CONCURRENT_MANAGED_ACCESS

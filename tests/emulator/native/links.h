@@ -29,7 +29,7 @@ struct LinkLaunch {
     LinkLaunch(void (*kernel)(LinkOrder), const LinkOrder &order, Context *context, unsigned count, unsigned shared_bytes)
         : kernel(kernel), order(order), context(context) {
         unsigned needed = 8 * order.shared_words + workspace_bytes(order.links, order.transfers, order.window_bits);
-        if (needed > shared_bytes || count != 1u << order.lane_bits) crash("a link kernel's grid does not fit its order", count, shared_bytes);
+        if (needed > shared_bytes) crash("a link kernel's shared memory does not fit its order", needed, shared_bytes);
         while (count--) {
             LinkBlock &block = blocks.emplace_back();
             block.launch = this, block.shared.assign(shared_bytes / 8 + 1, 0x5A5A5A5A5A5A5A5A);

@@ -9,10 +9,15 @@ RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 LEFT, RIGHT = (RANK - 1) % SIZE, (RANK + 1) % SIZE
 
 
+def geometries(queue):
+    """All that any rank's links may have."""
+    routes = queue._queue.routes
+    return [*routes.geometries.values()] if routes.spans_nodes else [routes.widest, routes.geometry]
+
+
 def ring_bytes(queue):
-    """What a link holds."""
-    geometry = queue._queue.routes.geometry
-    return geometry.lanes * geometry.slot_size * 32
+    """What the largest link holds."""
+    return max(geometry.lanes * geometry.slot_size * 32 for geometry in geometries(queue))
 
 
 def captured(step):

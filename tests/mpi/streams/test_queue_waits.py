@@ -119,7 +119,9 @@ def test_a_long_wait_keeps_one_lane_running(queue, world, monkeypatch, handed_on
         pytest.skip("such a rank waits on its stream")
     monkeypatch.setattr(sequencer, "handed_on_from", handed_on_from)
     monkeypatch.setattr(sequencer, "timeout", 50 if support.EMULATED else sequencer.timeout)
-    total, lanes = blank(size, dtype="i4"), queue._queue.routes.geometry.lanes
+    total, routes = blank(size, dtype="i4"), queue._queue.routes
+    # A rank may wait in a stage within its node or in one between nodes.
+    lanes = [routes.geometry.lanes] + [routes.geometries["proxy"].lanes] * routes.spans_nodes
 
     def step():
         queue.Allreduce(MPI.IN_PLACE, total)
@@ -129,7 +131,7 @@ def test_a_long_wait_keeps_one_lane_running(queue, world, monkeypatch, handed_on
         total.set(np.arange(size, dtype="i4"))
         if late != RANK:
             run()
-            until(lambda: lanes - 1 <= parked_lanes(queue) <= lanes)
+            until(lambda: parked_lanes(queue) in [*lanes, *(each - 1 for each in lanes)])
         world.Barrier()
         if late == RANK:
             run()

@@ -7,15 +7,16 @@ import pytest
 import gpumpi
 from gpumpi import MPI
 from tests.mpi import support
-from tests.mpi.streams.ring import LEFT, RANK, RIGHT, SIZE, captured, check, ring_bytes
+from tests.mpi.streams.ring import LEFT, RANK, RIGHT, SIZE, captured, check, geometries, ring_bytes
 from tests.mpi.support import Counts, Gate, blank, device, padded, pattern
 
 
 def test_sizes_around_every_boundary(queue):
-    geometry, counts = queue._queue.routes.geometry, Counts()
-    row = geometry.lanes * geometry.slot_size
-    sizes = [0, 1, 8, 383, 385, 384 * geometry.lanes + 1, row - 1, row, row + 1, 32 * row, 70 * row + 5]
-    for size in sizes:
+    sizes, counts = {0, 1, 8, 383, 385}, Counts()
+    for geometry in geometries(queue):
+        row = geometry.lanes * geometry.slot_size
+        sizes |= {384 * geometry.lanes + 1, row - 1, row, row + 1, 32 * row, 70 * row + 5}
+    for size in sorted(sizes):
         source, target = device(pattern(size + 3, RANK)), blank(size + 20)
         queue.Sendrecv(source[3:], RIGHT, 5, target[1:], LEFT, 5)
         check(queue, target, padded(pattern(size + 3, LEFT)[3:], size + 20, 1))

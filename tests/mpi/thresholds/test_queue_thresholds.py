@@ -165,7 +165,8 @@ def test_links_in_a_launch(monkeypatch):
         for peer, sends in itertools.product(range(1, 65), [False, True]):
             ring = memory + peer * pitch
             counts = ring + geometry.link_bytes + 128 * sends
-            sequencer.links[4 * peer + sends] = Link(0, sends, False, ring, ring + geometry.ring_bytes, counts, 0)
+            link = sequencer.links[8 * peer + sends] = Link(0, sends, False, geometry, counts)
+            link.place(ring, ring + geometry.header_bytes, ring + geometry.ring_bytes, 0)
         # Up to 16 links have whole windows, and 128 links with 1024 requests fill a block's shared memory.
         for peers, each, size in [(8, 20, 800), (9, 20, 800), (64, 1, 8), (64, 8, 800)]:
             source, target, total = device(pattern((each, peers, size))), blank((each, peers, size)), device(np.ones(9))

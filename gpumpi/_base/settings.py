@@ -89,6 +89,7 @@ class Settings:
     register: bool = True
     cuda_aware: bool | None = None
     gdrcopy: bool | None = None
+    gpudirect: bool = False
     profile: str | None = None
     stall_warning: float = 60.0
     nvtx: bool = False
@@ -110,6 +111,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "GPUMPI_REGISTER": parse_switch,
     "GPUMPI_CUDA_AWARE": parse_awareness,
     "GPUMPI_GDRCOPY": parse_awareness,
+    "GPUMPI_GPUDIRECT": parse_switch,
     "GPUMPI_PROFILE": str,
     "GPUMPI_STALL_WARNING": parse_seconds,
     "GPUMPI_NVTX": parse_switch,

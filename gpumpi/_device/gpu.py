@@ -33,7 +33,7 @@ _seldom: dict[str, int] = {
     for name in (
         *("cuEventCreate", "cuStreamSynchronize", "cuStreamWaitEvent", "cuIpcGetMemHandle", "cuIpcCloseMemHandle"),
         *("cuMemAlloc", "cuMemFree", "cuMemHostAlloc", "cuMemHostRegister", "cuMemHostUnregister"),
-        "cuMemGetInfo",
+        *("cuMemGetInfo", "cuFlushGPUDirectRDMAWrites"),
     )
 }
 _gate: Gate = gate
@@ -175,6 +175,10 @@ class Gpu:
 
     def close(self, address: int) -> None:
         self._call("cuIpcCloseMemHandle", address, 0, 0)
+
+    def flush_remote_writes(self) -> None:
+        """Those of a network card, for this GPU's own kernels."""
+        self._call("cuFlushGPUDirectRDMAWrites", 0, 100, 0)
 
     def adopt_thread(self) -> None:
         """A CUDA-aware MPI expects a context on whichever thread makes its progress."""

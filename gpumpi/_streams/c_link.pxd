@@ -57,9 +57,10 @@ cdef extern from "gpumpi/_streams/direct_reads.h" nogil:
 
 cdef extern from "gpumpi/_streams/proxy.h" nogil:
     ctypedef struct Carrier:
-        i64 isend, irecv, test_some, cancel, comm, byte, status
-        int handle_size, lanes, slot_size, wakes
-    bint add_link(Carrier *carrier, const LinkEnd *end, int tag)
+        i64 isend, issend, irecv, test_some, cancel, flush_writes, comm, byte, status
+        int handle_size, wakes
+    enum: PROXY_LANES
+    bint add_link(Carrier *carrier, const LinkEnd *end, int tag, bint is_on_device)
     void carry(Carrier *carrier)
     void rouse(Carrier *carrier)
     void stop_carrying(Carrier *carrier, bint finishes)

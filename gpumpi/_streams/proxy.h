@@ -1,5 +1,8 @@
 /* The proxy carries links over MPI. To the kernel it looks like the peer: it empties the rings of this rank's sends, and
- * fills those of its receives. It runs on a thread of its own, and never takes the GIL. */
+ * fills those of its receives. It runs on a thread of its own, and never takes the GIL.
+ *
+ * It sends a link's fragments in runs, of all lanes together. A run's manifest holds its headers, and its bytes too if they are
+ * few, so that a short message costs one of MPI's. Otherwise each lane's bytes follow from slot to slot, wherever those lie. */
 #include <linux/futex.h>
 #include <sched.h>
 #include <string.h>
@@ -10,32 +13,41 @@
 #include "gpumpi/_device/kernels/link.h"
 
 enum { FINISH = 1, QUIT };
-enum { LONGEST_RUN = 8 }; /* of slots, in one MPI message */
+enum { PROXY_LANES = 4, LONGEST_RUN = 8 };
+enum { RUNS = SLOTS / LONGEST_RUN }; /* of a link, under way at once */
+enum { ENCLOSED_BYTES = 16 << 10 };
 enum { TESTED_AT_ONCE = 64 };
 /* In nanoseconds. A replayed graph does not tell the host that it runs, so the proxy only ever naps. */
 enum { SPIN_FOR = 2000000, YIELD_AFTER = 20000, LONGEST_NAP = 4000000 };
 
-/* In front of a slot's bytes, while they travel. */
 typedef struct {
-    Header header;
-    i64 run; /* in the first slot of a message: how many it holds */
-} Prefix;
+    int fragments, encloses;
+    Header headers[LONGEST_RUN][PROXY_LANES];
+    char bytes[ENCLOSED_BYTES];
+} Manifest;
 
-typedef struct CarriedLane {
-    struct CarriedLane *next;
+typedef struct {
+    unsigned pending;              /* a bit for each request */
+    i64 requests[PROXY_LANES + 1]; /* the manifest's comes last */
+    Manifest manifest;
+} CarriedRun;
+
+typedef struct CarriedLink {
+    struct CarriedLink *next;
     LinkEnd end;
-    int lane, tag;
-    int completed;        /* its oldest request has, and that is yet to be dealt with */
-    u64 posted, finished; /* fragments. A receiving lane has one request at most. */
-    i64 requests[SLOTS];
-} CarriedLane;
+    int tag, is_on_device, awaits_manifest;
+    u64 begun, finished;       /* runs */
+    u64 posted, acknowledged; /* their fragments */
+    CarriedRun runs[RUNS];
+} CarriedLink;
 
 typedef struct {
-    i64 isend, irecv, test_some, cancel; /* MPI's, whose handles travel as calls.h says */
+    i64 isend, issend, irecv, test_some, cancel; /* MPI's, whose handles travel as calls.h says */
+    i64 flush_writes;                            /* CUDA's, if any slots lie on the device */
     i64 comm, byte, status;
-    int handle_size, lanes, slot_size, wakes;
+    int handle_size, wakes;
     int napping, stopping;
-    CarriedLane *first;
+    CarriedLink *first;
 } Carrier;
 
 typedef int (*PostCall)(i64 address, int count, i64 datatype, int peer, int tag, i64 comm, i64 *request);
@@ -61,22 +73,18 @@ static inline void stop_carrying(Carrier *carrier, int finishes) {
     rouse(carrier);
 }
 
-/* Its lanes get the tags from `tag` on. Returns 0 if memory ran out. */
-static inline int add_link(Carrier *carrier, const LinkEnd *end, int tag) {
-    CarriedLane *lanes = (CarriedLane *)calloc(carrier->lanes, sizeof *lanes);
-    if (!lanes) return 0;
-    for (int i = 0; i < carrier->lanes; i++)
-        lanes[i] = (CarriedLane){i + 1 < carrier->lanes ? lanes + i + 1 : carrier->first, *end, i, tag + i};
-    __atomic_store_n(&carrier->first, lanes, __ATOMIC_RELEASE);
+/* Its manifests get that tag, and its other messages the next. Returns 0 if memory ran out. */
+static inline int add_link(Carrier *carrier, const LinkEnd *end, int tag, int is_on_device) {
+    CarriedLink *link = (CarriedLink *)calloc(1, sizeof *link);
+    if (!link) return 0;
+    link->next = carrier->first, link->end = *end, link->tag = tag, link->is_on_device = is_on_device;
+    __atomic_store_n(&carrier->first, link, __ATOMIC_RELEASE);
     return 1;
 }
 
-static inline Prefix *prefix_of(const CarriedLane *lane, u64 fragment) {
-    return (Prefix *)(slot_at(&lane->end, lane->lane, fragment) - SLOT_PREFIX);
-}
+#define EACH_LANE(lane, link) for (int lane = 0; lane < 1 << (link)->end.lane_bits; lane++)
 
-static inline u64 *ack_of(const CarriedLane *lane) { return (u64 *)(lane->end.acks + lane->lane * ACK_PITCH); }
-static inline int room_to_wrap(u64 fragment) { return SLOTS - fragment % SLOTS < LONGEST_RUN ? SLOTS - fragment % SLOTS : LONGEST_RUN; }
+static inline u64 *ack_of(const CarriedLink *link, int lane) { return (u64 *)(link->end.acks + lane * ACK_PITCH); }
 
 static inline void wake_stream(const Carrier *carrier) {
     if (carrier->wakes) __atomic_store_n(&((QueueStatus *)carrier->status)->wake, 1, __ATOMIC_RELEASE);
@@ -90,82 +98,133 @@ static inline int succeeds(const Carrier *carrier, int code) {
     return !code;
 }
 
-static inline int post(const Carrier *carrier, CarriedLane *lane, i64 call, int bytes) {
-    i64 *request = &lane->requests[lane->posted % SLOTS], address = (i64)prefix_of(lane, lane->posted);
-    *request = 0;
-    return succeeds(carrier, ((PostCall)call)(address, bytes, carrier->byte, lane->end.peer, lane->tag, carrier->comm, request));
+static inline void post(const Carrier *carrier, CarriedLink *link, i64 call, int index, i64 address, int bytes) {
+    CarriedRun *run = &link->runs[link->begun % RUNS];
+    int tag = link->tag + (index < PROXY_LANES);
+    run->requests[index] = 0;
+    if (is_sound(carrier) && succeeds(carrier, ((PostCall)call)(address, bytes, carrier->byte, link->end.peer, tag, carrier->comm, run->requests + index)))
+        run->pending |= 1 << index;
 }
 
-/* The oldest request of each lane. Every call makes the library go through all of its own progress, so they are few. */
-static inline void test_requests(const Carrier *carrier, CarriedLane *next) {
-    while (next && is_sound(carrier)) {
-        CarriedLane *lanes[TESTED_AT_ONCE];
-        Envelope statuses[TESTED_AT_ONCE];
-        i64 handles[TESTED_AT_ONCE];
-        int indices[TESTED_AT_ONCE], count = 0, done = 0;
-        for (; next && count < TESTED_AT_ONCE; next = next->next) {
-            if (next->finished == next->posted || next->completed) continue;
-            memcpy((char *)handles + count * carrier->handle_size, &next->requests[next->finished % SLOTS], carrier->handle_size);
-            lanes[count++] = next;
-        }
-        if (count && succeeds(carrier, ((TestCall)carrier->test_some)(count, handles, &done, indices, statuses)))
-            for (int i = 0; i < done; i++) lanes[indices[i]]->completed = 1;
+/* Returns the manifest's length. */
+static inline int copy_enclosed(const CarriedLink *link, Manifest *manifest) {
+    char *next = manifest->bytes;
+    for (int i = 0; i < manifest->fragments * manifest->encloses; i++) EACH_LANE(lane, link) {
+        char *slot = (char *)slot_at(&link->end, lane, link->posted + i);
+        int length = length_in(manifest->headers[i][lane].label);
+        memcpy(link->end.sends ? next : slot, link->end.sends ? slot : next, length);
+        next += length;
     }
+    return next - (char *)manifest;
 }
 
-/* Full slots that follow each other leave as one message. Its send is synchronous, so that a rank which runs ahead
- * fills its own ring, and not the peer's queue of unexpected messages. */
-static inline int send_run(const Carrier *carrier, CarriedLane *lane) {
-    int run = 0, length = carrier->slot_size;
-    for (; run < room_to_wrap(lane->posted) && length == carrier->slot_size; run++) {
-        u64 fragment = lane->posted + run, *words = (u64 *)header_at(&lane->end, lane->lane, fragment);
-        Header header = {__atomic_load_n(words, __ATOMIC_ACQUIRE), __atomic_load_n(words + 1, __ATOMIC_ACQUIRE)};
-        if (!is_of_lap(header.size, fragment) || !is_of_lap(header.label, fragment)) break;
-        prefix_of(lane, fragment)->header = header, length = length_in(header.label);
+/* At either end, once the manifest is known. */
+static inline void begin_run(const Carrier *carrier, CarriedLink *link, const Manifest *manifest) {
+    EACH_LANE(lane, link) {
+        i64 start = slot_at(&link->end, lane, link->posted), end = start;
+        for (int i = 0, length; i < manifest->fragments && !manifest->encloses; i++)
+            if ((length = length_in(manifest->headers[i][lane].label))) end = slot_at(&link->end, lane, link->posted + i) + length;
+        if (end > start) post(carrier, link, link->end.sends ? carrier->isend : carrier->irecv, lane, start, end - start);
     }
-    if (!run) return 0;
-    prefix_of(lane, lane->posted)->run = run;
-    int bytes = (run - 1) * (carrier->slot_size + SLOT_PREFIX) + SLOT_PREFIX + length;
-    if (post(carrier, lane, carrier->isend, bytes)) lane->posted += run;
+    link->begun++, link->posted += manifest->fragments;
+}
+
+/* Returns the fragment's bytes in all lanes, or a negative number until every lane has published it. */
+static inline int read_headers(const CarriedLink *link, u64 fragment, Header *headers) {
+    int bytes = 0;
+    EACH_LANE(lane, link) {
+        u64 *words = (u64 *)header_at(&link->end, lane, fragment);
+        headers[lane] = (Header){__atomic_load_n(words, __ATOMIC_ACQUIRE), __atomic_load_n(words + 1, __ATOMIC_ACQUIRE)};
+        if (!is_of_lap(headers[lane].size, fragment) || !is_of_lap(headers[lane].label, fragment)) return -1;
+        bytes += length_in(headers[lane].label);
+    }
+    return bytes;
+}
+
+/* A run is all that a manifest can enclose, or else full slots that follow each other, and one more. */
+static inline int send_run(const Carrier *carrier, CarriedLink *link) {
+    if (link->begun == link->finished + RUNS) return 0;
+    Manifest *manifest = &link->runs[link->begun % RUNS].manifest;
+    int count = 0, total = 0, are_full = 1;
+    for (int bytes; count < LONGEST_RUN && (bytes = read_headers(link, link->posted + count, manifest->headers[count])) >= 0;) {
+        if (!are_full && (link->is_on_device || total + bytes > ENCLOSED_BYTES)) break;
+        total += bytes, are_full &= length_in(manifest->headers[count++][0].label) == link->end.slot_size;
+        if (!((link->posted + count) % SLOTS)) break;
+    }
+    if (!count) return 0;
+    manifest->fragments = count, manifest->encloses = !link->is_on_device && total <= ENCLOSED_BYTES;
+    /* Now and then it is synchronous, so that a rank which runs ahead fills its own ring, and not the peer's queue of
+     * unexpected messages. */
+    post(carrier, link, (link->begun + 1) % RUNS ? carrier->isend : carrier->issend, PROXY_LANES, (i64)manifest, copy_enclosed(link, manifest));
+    begin_run(carrier, link, manifest);
     return 1;
 }
 
-static inline void acknowledge_run(const Carrier *carrier, CarriedLane *lane) {
+static inline int receive_run(const Carrier *carrier, CarriedLink *link) {
+    CarriedRun *run = &link->runs[link->begun % RUNS];
+    if (!link->awaits_manifest || run->pending) return 0;
+    EACH_LANE(lane, link) if (link->posted + run->manifest.fragments > __atomic_load_n(ack_of(link, lane), __ATOMIC_ACQUIRE) + SLOTS) return 0;
+    link->awaits_manifest = 0;
+    copy_enclosed(link, &run->manifest);
+    begin_run(carrier, link, &run->manifest);
+    return 1;
+}
+
+/* The kernel learns that the oldest run has left, or has come. */
+static inline int finish_run(const Carrier *carrier, CarriedLink *link) {
+    enum { CURRENT_CONTEXT = 0, TO_OWNER = 100 }; /* of CUDA */
+    const CarriedRun *run = &link->runs[link->finished % RUNS];
+    if (link->finished == link->begun || run->pending || !is_sound(carrier)) return 0;
+    /* Before Hopper, a running kernel might see the header sooner than what the network card has written. */
+    if (link->is_on_device && !link->end.sends && !succeeds(carrier, ((int (*)(int, int))carrier->flush_writes)(CURRENT_CONTEXT, TO_OWNER))) return 0;
     u64 labels = 0;
-    for (i64 run = prefix_of(lane, lane->finished)->run; run; run--) labels |= prefix_of(lane, lane->finished++)->header.label;
-    __atomic_store_n(ack_of(lane), lane->finished, __ATOMIC_RELEASE);
-    if (labels & FILLS_RING) wake_stream(carrier);
-}
-
-static inline void post_receive(const Carrier *carrier, CarriedLane *lane) {
-    int run = room_to_wrap(lane->posted);
-    if (lane->posted > lane->finished || lane->posted + run > __atomic_load_n(ack_of(lane), __ATOMIC_ACQUIRE) + SLOTS) return;
-    lane->posted += post(carrier, lane, carrier->irecv, run * (carrier->slot_size + SLOT_PREFIX));
-}
-
-static inline void deliver_run(const Carrier *carrier, CarriedLane *lane) {
-    for (i64 run = prefix_of(lane, lane->finished)->run; run; run--, lane->finished++) {
-        u64 *words = (u64 *)header_at(&lane->end, lane->lane, lane->finished);
-        Header header = prefix_of(lane, lane->finished)->header;
-        __atomic_store_n(words, header.size, __ATOMIC_RELEASE);
-        __atomic_store_n(words + 1, header.label, __ATOMIC_RELEASE);
+    for (int i = 0; i < run->manifest.fragments; i++, link->acknowledged++) EACH_LANE(lane, link) {
+        u64 *words = (u64 *)header_at(&link->end, lane, link->acknowledged);
+        Header header = run->manifest.headers[i][lane];
+        labels |= header.label;
+        if (link->end.sends) __atomic_store_n(ack_of(link, lane), link->acknowledged + 1, __ATOMIC_RELEASE);
+        else __atomic_store_n(words, header.size, __ATOMIC_RELEASE), __atomic_store_n(words + 1, header.label, __ATOMIC_RELEASE);
     }
-    lane->posted = lane->finished;
-    wake_stream(carrier);
+    link->finished++;
+    if (!link->end.sends || labels & FILLS_RING) wake_stream(carrier);
+    return 1;
+}
+
+/* Every call makes the library go through all of its own progress, so they are few. Returns whether any was pending. */
+static inline int test_requests(const Carrier *carrier, CarriedLink *link) {
+    int any = 0;
+    while (link && is_sound(carrier)) {
+        CarriedRun *runs[TESTED_AT_ONCE];
+        Envelope statuses[TESTED_AT_ONCE];
+        i64 handles[TESTED_AT_ONCE];
+        int indices[TESTED_AT_ONCE], bits[TESTED_AT_ONCE], count = 0, done = 0;
+        for (; link && count + RUNS * (PROXY_LANES + 1) <= TESTED_AT_ONCE; link = link->next)
+            for (u64 number = link->finished; number < link->begun + link->awaits_manifest; number++)
+                for (unsigned left = link->runs[number % RUNS].pending; left; left &= left - 1, count++) {
+                    runs[count] = &link->runs[number % RUNS], bits[count] = __builtin_ctz(left);
+                    memcpy((char *)handles + count * carrier->handle_size, runs[count]->requests + bits[count], carrier->handle_size);
+                }
+        any |= count;
+        if (count && succeeds(carrier, ((TestCall)carrier->test_some)(count, handles, &done, indices, statuses)))
+            for (int i = 0; i < done; i++) runs[indices[i]]->pending &= ~(1u << bits[indices[i]]);
+    }
+    return any && is_sound(carrier);
 }
 
 static inline int carry_round(const Carrier *carrier) {
-    CarriedLane *first = __atomic_load_n(&carrier->first, __ATOMIC_ACQUIRE);
+    CarriedLink *first = __atomic_load_n(&carrier->first, __ATOMIC_ACQUIRE);
     int moved = 0;
-    for (CarriedLane *lane = first; lane && is_sound(carrier); lane = lane->next) {
-        if (!lane->end.sends) post_receive(carrier, lane);
-        else while (is_sound(carrier) && send_run(carrier, lane)) moved = 1;
+    for (CarriedLink *link = first; link && is_sound(carrier); link = link->next) {
+        if (link->end.sends) while (send_run(carrier, link)) moved = 1;
+        else if (!link->awaits_manifest && link->begun < link->finished + RUNS) {
+            post(carrier, link, carrier->irecv, PROXY_LANES, (i64)&link->runs[link->begun % RUNS].manifest, sizeof(Manifest));
+            link->awaits_manifest = 1;
+        }
     }
     test_requests(carrier, first);
-    for (CarriedLane *lane = first; lane; lane = lane->next) {
-        if (!lane->completed) continue;
-        lane->completed = 0, moved = 1;
-        (lane->end.sends ? acknowledge_run : deliver_run)(carrier, lane);
+    for (CarriedLink *link = first; link && is_sound(carrier); link = link->next) {
+        moved |= receive_run(carrier, link);
+        while (finish_run(carrier, link)) moved = 1;
     }
     return moved;
 }
@@ -176,15 +235,11 @@ static inline int is_finishing(const Carrier *carrier) {
 
 /* No request may outlive its ring. Meanwhile the peers discard what is still sent to them. */
 static inline void finish_requests(const Carrier *carrier) {
-    for (CarriedLane *lane = carrier->first; lane && is_finishing(carrier); lane = lane->next)
-        if (!lane->end.sends && lane->posted > lane->finished) succeeds(carrier, ((int (*)(i64 *))carrier->cancel)(&lane->requests[lane->finished % SLOTS]));
-    for (CarriedLane *lane = carrier->first; lane; lane = lane->next)
-        while (lane->finished < lane->posted && is_finishing(carrier)) {
-            test_requests(carrier, lane);
-            if (!lane->completed) sched_yield();
-            else if (lane->end.sends) lane->completed = 0, acknowledge_run(carrier, lane);
-            else lane->finished = lane->posted;
-        }
+    for (CarriedLink *link = carrier->first; link; link = link->next)
+        for (CarriedRun *run = link->runs; run < link->runs + RUNS && !link->end.sends; run++)
+            for (unsigned left = run->pending; left && is_finishing(carrier); left &= left - 1)
+                succeeds(carrier, ((int (*)(i64 *))carrier->cancel)(run->requests + __builtin_ctz(left)));
+    while (is_finishing(carrier) && test_requests(carrier, carrier->first)) sched_yield();
 }
 
 /* The naps grow with the time since anything moved, until the rounds take a negligible share of a core. */
@@ -203,5 +258,6 @@ static inline void carry(Carrier *carrier) {
         } else if (start - moved_at > YIELD_AFTER) sched_yield();
     }
     finish_requests(carrier);
-    for (CarriedLane *lanes; (lanes = carrier->first); free(lanes)) carrier->first = lanes[carrier->lanes - 1].next;
+    /* A manifest that the library may still be writing has to stay. */
+    for (CarriedLink *link; is_finishing(carrier) && (link = carrier->first); free(link)) carrier->first = link->next;
 }

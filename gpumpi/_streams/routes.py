@@ -18,18 +18,18 @@ from gpumpi._core.progress import progress
 from gpumpi._core.team import by_node
 from gpumpi._device.cuda import DeviceError
 from gpumpi._device.gpu import Gpu
+from gpumpi._library.values import collect
 from gpumpi._memory import regions
 from gpumpi._memory.disposal import disposal
 from gpumpi._memory.regions import Region
 from gpumpi._memory.remote import key_of, open_region, pairs, start_of
 from gpumpi._p2p.peers import peers
-from gpumpi._streams.proxy import Proxy
+from gpumpi._streams.proxy import PROXY_LANES, Proxy
 from gpumpi._streams.status import Status
 from gpumpi._streams.table import GRAIN, MOST_LANES, SLOTS, Geometry, Link
 
 # For each route, from the widest down, the most lanes and the largest slot.
-# Each lane costs the proxy an MPI message, even if it is empty.
-SHAPES = {"p2p": (MOST_LANES, 16 * GRAIN), "shared": (16, 16 * GRAIN), "proxy": (4, 40 * GRAIN)}
+SHAPES = {"p2p": (MOST_LANES, 16 * GRAIN), "shared": (16, 16 * GRAIN), "proxy": (PROXY_LANES, 40 * GRAIN)}
 # The slots shrink so that a rank's rings for messages take no more, and those for collectives as much again.
 RING_BUDGET = 12 * MIB
 
@@ -55,8 +55,7 @@ def first_failure(comm: MPI.Comm, step: Callable[[], object]) -> str | None:
         step()
     except (DeviceError, MemoryError, OSError) as error:
         reason = getattr(error, "strerror", None) or str(error) or "memory ran out"
-    first = least(comm, comm.size if reason is None else comm.rank)
-    return None if first == comm.size else comm.bcast(reason, first)
+    return None if least(comm, reason is None) else next(filter(None, collect(comm, reason)))
 
 
 def least(comm: MPI.Comm, value: int) -> int:
@@ -89,7 +88,7 @@ class Routes:
             job.rank,
             allows_direct_reads,
         )
-        self.members: list[Member] = node.allgather(own)
+        self.members: list[Member] = collect(node, own)
         self.index = {member.rank: index for index, member in enumerate(self.members)}
         self.waiters = {each.rank for each in self.members if any(map(each.takes_turns_with, self.members))}
         side_by_side = sum(member.gpu == own.gpu for member in self.members) if own.under_mps else 1
@@ -117,8 +116,20 @@ class Routes:
         if reason := first_failure(self.comm, self.make_own_memory):
             raise DeviceError(f"a rank could not get memory for the queue: {reason}")
         if self.uses_proxy:
-            lanes, slot_size = self.geometries["proxy"].lanes, self.geometries["proxy"].slot_size
-            self.proxy = Proxy(self.comm, self.gpu, self.status.address, lanes, slot_size, self.rank in self.waiters)
+            self.has_gpudirect = self.agree_on_gpudirect()
+            self.proxy = Proxy(self.comm, self.gpu, self.status.address, self.rank in self.waiters)
+
+    def agree_on_gpudirect(self) -> bool:
+        """Collective. Only the user can tell that the library needs no CUDA call, which might wait for our kernel."""
+        if not least(self.comm, settings.gpudirect and job.aware and "aware" in self.protocols):
+            return False
+        if reason := first_failure(self.comm, self.gpu.flush_remote_writes):
+            counters.fall_back("queue by GPUDirect", reason)
+        return not reason
+
+    def lies_on_device(self, peer: int) -> bool:
+        """For the slots of a link through the proxy."""
+        return self.has_gpudirect and peer not in self.index
 
     def geometry_for(self, route: str) -> Geometry:
         """The same on every rank."""
@@ -151,7 +162,7 @@ class Routes:
             if reason := first_failure(node, self.place_pattern) or first_failure(node, lambda: self.check_pairs(node)):
                 counters.fall_back("queue by p2p", reason)
                 return allowed[1:]
-            self.without_p2p = set().union(*node.allgather(self.without_p2p))
+            self.without_p2p = set().union(*collect(node, self.without_p2p))
         return allowed
 
     def choose_on_node(self, node: MPI.Intracomm) -> set[str]:
@@ -213,7 +224,7 @@ class Routes:
             self.arenas[route, self.rank] = arena
 
         def open_others() -> None:
-            keys = node.allgather(key_of(self.arenas[route, self.rank]) if others else b"")
+            keys = collect(node, key_of(self.arenas[route, self.rank]) if others else b"")
             for rank in others:
                 arena = self.arenas[route, rank] = open_region(start_of(keys[self.index[rank]]), self.gpu)
                 if route == "shared":
@@ -227,7 +238,7 @@ class Routes:
 
     def check_pairs(self, node: MPI.Intracomm) -> None:
         place = job.node_ranks.index(job.rank) if job.tokens else node.rank
-        for member, key in zip(self.members, node.allgather(self.pattern), strict=True):
+        for member, key in zip(self.members, collect(node, self.pattern), strict=True):
             with progress:
                 pairs.learn(member.world_rank, start_of(key), place)
                 if objection := pairs.objection(member.world_rank, member.gpu, self.gpu):
@@ -262,11 +273,7 @@ class Routes:
         geometry = self.geometry_of("proxy" if detours else route, collective)
         link = Link(peer, sends, collective, geometry, self.next_counts)
         if route == "proxy":
-            self.owned.append(region := regions.private_region(geometry.link_bytes))
-            region.register(self.gpu)
-            link.place(region.address, region.address + geometry.header_bytes, region.address + geometry.ring_bytes, 0)
-            assert self.proxy is not None
-            self.proxy.add(link)
+            self.carry(link, self.lies_on_device(peer))
         else:
             sender, receiver = (self.rank, peer) if sends else (peer, self.rank)
             ring, back = self.unit(receiver, sender, collective), self.unit(sender, receiver, collective)
@@ -277,6 +284,20 @@ class Routes:
         self.next_counts += geometry.counts_bytes
         counters.queue_links[route] += 1
         return link
+
+    def carry(self, link: Link, on_device: bool) -> None:
+        """The proxy reads and writes the headers and acknowledgements itself, so those always lie on the host."""
+        geometry = link.geometry
+        slots_at = geometry.link_bytes - geometry.slot_bytes
+        self.owned.append(region := regions.private_region(slots_at if on_device else geometry.link_bytes))
+        region.register(self.gpu)
+        slots = region.address + slots_at
+        if on_device:
+            self.owned.append(regions.device_region(self.gpu, geometry.slot_bytes))
+            slots = self.owned[-1].address
+        link.place(region.address, slots, region.address + geometry.header_bytes, 0)
+        assert self.proxy is not None
+        self.proxy.add(link, on_device)
 
     def close_mappings(self) -> None:
         while self.arenas:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import textwrap
 
 import pytest
 
@@ -11,6 +10,8 @@ from tests.launching import ROOT, is_hydra
 emulated = pytest.mark.emulated
 FILES = ["test_queued_messages.py", "test_queued_collectives.py", "test_queue_faults.py", "test_queue_waits.py"]
 PROXY = {"GPUMPI_PROTOCOLS": "eager,staged"}
+GPUDIRECT = {"MPIR_CVAR_NUM_CLIQUES": 2, "EMULATOR_OWN_GPUS": 1, "EMULATOR_TOUCHABLE": 1}
+GPUDIRECT |= {"GPUMPI_CUDA_AWARE": "yes", "GPUMPI_GPUDIRECT": "on"}
 EXCHANGE = """
     queue = gpumpi.on_stream(comm)
     target = support.blank(50_000)
@@ -128,22 +129,58 @@ def test_each_pair_has_its_own_route(run, launch, long, protocols, rest):
 
 
 @emulated
-def test_proxy_with_more_lanes_than_it_tests_at_once(run):
-    """A receive is posted on each of a link's lanes. There are 64 after the message, and 128 after the collective."""
+def test_proxy_with_more_requests_than_it_tests_at_once(run):
+    """Each of a rank's four receiving links and four sending ones may have twenty."""
     program = """
-        from gpumpi._streams import routes
-        routes.SHAPES["proxy"], least = (64, 384), routes.least
-        routes.least = lambda comm, value: least(comm, 64 if 2 < value else value)
-    """
-    program += textwrap.indent(EXCHANGE, "    ")
-    program += """
-        queue.Bcast(target, 0)
-        queue.Bcast(target, 1)
+        queue, values = gpumpi.on_stream(comm), support.pattern((5, 5, 1_000_000))
+        source, target = support.device(values[comm.rank]), support.blank(values.shape[1:])
+        queue.Alltoall(source, target)
         queue.synchronize()
-        support.assert_holds(target, support.pattern(50_000, 1))
-        report([queue._queue.routes.geometry.lanes, queue.route(peer)])
+        support.assert_holds(target, values[:, comm.rank])
+        report(gpumpi.stats()["queues"]["links"]["proxy"])
     """
-    assert json.loads(run(program, env=PROXY | {"EMULATOR_OWN_GPUS": 1}).stdout) == [[64, "proxy"]] * 2
+    assert json.loads(run(program, ranks=5, env=PROXY | {"EMULATOR_OWN_GPUS": 1}).stdout) == [8] * 5
+
+
+def test_proxy_encloses_only_short_messages_in_its_manifests(run):
+    """More of them than a ring holds are sent before the first is received."""
+    program = """
+        queue, sizes = gpumpi.on_stream(comm), [0, 1, 5000, 16383, 16384, 16385, 61440, 61441, 8, 8, 500_000] * 5
+        values = [support.pattern(size, index) for index, size in enumerate(sizes)]
+        arrays = [support.blank(each.size) if comm.rank else support.device(each) for each in values]
+        time.sleep(0.3 * comm.rank)
+        for array in arrays:
+            queue.Recv(array, 0) if comm.rank else queue.Send(array, 1)
+        queue.synchronize()
+        for array, each in zip(arrays, values):
+            support.assert_holds(array, each)
+        report(queue.route(peer))
+    """
+    assert json.loads(run(program, env=PROXY).stdout) == ["proxy"] * 2
+
+
+@emulated
+@pytest.mark.skipif(not is_hydra(), reason="only MPICH can divide a node")
+@pytest.mark.parametrize("without, flushes", [(None, True), ("setting", False), ("flush", False)])
+def test_slots_of_the_proxy_lie_on_the_device_if_all_ranks_have_gpudirect(run, without, flushes):
+    first = f"""
+        import os, mpi4py.MPI
+        os.environ["GPUMPI_GPUDIRECT"] = "off" if mpi4py.MPI.COMM_WORLD.rank and {without == "setting"} else "on"
+    """
+    program = EXCHANGE + "    import emulated_driver; calls = emulated_driver.calls('cuFlushGPUDirectRDMAWrites')\n"
+    program += (
+        "    report([calls > 1, any(each.size > 1 << 20 and not each.gpu for each in queue._queue.routes.owned)])"
+    )
+    env = GPUDIRECT | ({"EMULATOR_FAIL": "cuFlushGPUDirectRDMAWrites+"} if without == "flush" else {})
+    assert json.loads(run(program, first, env=env).stdout) == [[flushes, not flushes]] * 2
+
+
+@emulated
+@pytest.mark.skipif(not is_hydra(), reason="only MPICH can divide a node")
+def test_suite_through_the_proxy_with_gpudirect(launch, long):
+    launch.suite(
+        "--every", 1 if long else 3, files=FILES + ["test_queued_programs.py"] * long, env=GPUDIRECT, passes=20
+    )
 
 
 @emulated

@@ -253,6 +253,11 @@ static void cuCtxSetCurrent(Context *context) {
 static void cuCtxGetDevice(int *device) { *device = current()->device; }
 static void cuCtxGetDevice_v2(int *device, Context *context) { *device = (context ? checked(context) : current())->device; }
 
+static void cuFlushGPUDirectRDMAWrites(int target, int scope) {
+    current();
+    require(!target && (scope == 100 || scope == 200), INVALID_VALUE);
+}
+
 static void cuCtxGetStreamPriorityRange(int *least, int *greatest) {
     current();
     if (least) *least = 0;

@@ -93,7 +93,7 @@ static const auto &entries = *new std::vector<Entry>{
 
     ENTRY(emulatorCreateContext),
     ENTRY(cuCtxGetCurrent), ENTRY(cuCtxSetCurrent), ENTRY(cuCtxPushCurrent), ENTRY(cuCtxPopCurrent),
-    ENTRY(cuCtxGetStreamPriorityRange), ENTRY(cuCtxEnablePeerAccess),
+    ENTRY(cuCtxGetStreamPriorityRange), ENTRY(cuCtxEnablePeerAccess), ENTRY(cuFlushGPUDirectRDMAWrites),
     ENTRY_AS(cuCtxGetDevice, cuCtxGetDevice_v2, 13000, INIT), ENTRY(cuCtxGetDevice),
     ENTRY_AS(cuCtxSynchronize, cuCtxSynchronize_v2, 13000, INIT), ENTRY(cuCtxSynchronize),
 

@@ -20,8 +20,8 @@ _PER_THREAD_STREAM: int = 2
 
 
 def as_flat(buffer: Buffer, other: Buffer) -> Region | None:
-    """If the buffer can stand for flat memory in a copy with the other, which lies on a GPU."""
-    if not buffer.contiguous or buffer.managed or other.gpu is None or buffer.gpu not in (None, other.gpu):
+    """If the buffer can stand for flat memory in a copy with the other."""
+    if not buffer.contiguous or buffer.managed or buffer.gpu not in (None, other.gpu):
         return None
     region: Region = Region()
     region.gpu = buffer.gpu

@@ -17,7 +17,7 @@ from gpumpi._staging.host_buffer import AS_MEMORY, row_for
 def _copy_straight(source: Buffer, target: Buffer, arrays: object) -> bool:
     """False unless one of them can stand for flat memory."""
     for flat, other in (target, source), (source, target):
-        if (region := as_flat(flat, other)) is not None:
+        if other.gpu is not None and (region := as_flat(flat, other)) is not None:
             other.refuse_capture()
             if flat.gpu is not None and flat.stream != other.stream:
                 with progress:

@@ -23,6 +23,7 @@ from gpumpi._memory.pools import pools
 from gpumpi._p2p.matching import Communicator, Communicators, Held, communicators
 from gpumpi._p2p.plan import MessagePlan
 from gpumpi._p2p.posting import RECEIVE, Poster, poster
+from gpumpi._p2p.truncation import truncation
 
 _mpi: Mpi = mpi
 _job: Job = job
@@ -154,6 +155,7 @@ class Exchange:
         if status:
             _mpi.copy_status(status, operation.status())
         if operation.error is not None:
+            truncation.look_for_cut_tokens()  # the program may end before the progress thread has
             raise operation.error
 
     def begin(self, plan: MessagePlan) -> Any:

@@ -96,6 +96,7 @@ class Queue:
         self.stalled: tuple[Any, float] = None, 0.0
         self.lock = threading.RLock()  # over its end, which the progress thread and `abort` must not run into
         self.is_closing, self.quiet_pauses = False, 0
+        self.waits_at_vote: list[Any] = []
         self.vote: tuple[MPI.Request, Any] | None = None
         self.failure: QueueError | None = None
         self.aborter: threading.Thread | None = None
@@ -233,6 +234,8 @@ class Queue:
                 if self.routes.proxy is not None:  # a long nap must not pass for a missing call
                     self.routes.proxy.rouse()
                 self.vote = self.comm.Iallreduce(MPI.IN_PLACE, facts, MPI.MAX), facts
+                # After the last vote, a rank that is closing already may discard what those calls have sent.
+                self.waits_at_vote = before[0]
             yield from until(self.vote[0].Test)
             (worst, highest, negated_lowest), self.vote = self.vote[1], None
             if worst == IDLE:
@@ -264,7 +267,7 @@ class Queue:
                 earlier = sequencer.finish_pending()
         yield from self.settle()
         self.note_faults()
-        if waits := self.status.waits():
+        if waits := self.waits_at_vote:
             text = f"has abandoned {describe_wait(*waits[0])}, which never made the matching call"
             if earlier and self.gpu.has_fired(earlier):  # a request that the program has never waited for
                 warn(text)

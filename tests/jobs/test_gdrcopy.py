@@ -87,6 +87,17 @@ def test_a_long_message_for_a_short_array_is_an_error_and_its_send_ends(job):
     assert job(source) == [[[], "aware"], [[True] * 4, "aware"]]
 
 
+def test_the_send_ends_although_the_receiver_ends_with_its_error(job):
+    source = """
+    report(0)
+    array = support.blank(16 if comm.rank else support.LARGE)
+    cupy.cuda.Device().synchronize()
+    with pytest.raises(MPI.Exception) if comm.rank else contextlib.nullcontext():
+        comm.Recv(array, 0) if comm.rank else comm.Send(array, 1)
+    """
+    assert job("    import contextlib, pytest" + source) == [0, 0]
+
+
 def test_an_open_device_tells_of_gdrcopy(run):
     source = """
         from gpumpi._library import awareness

@@ -442,3 +442,26 @@ def test_conjugate_gradient_example(launch, mode):
     arguments = [ROOT / "docs" / "examples" / "conjugate_gradient.py", "--mode", mode, "--size", 6, "--steps", 30]
     job = launch.python("-m", "mpi4py", *arguments, ranks=3)
     assert float(re.search(r"relative residual (\S+)", job.stdout)[1]) < 1e-6
+
+
+def test_free_reports_an_abandoned_send_that_a_quicker_rank_discards(run):
+    program = """
+        from gpumpi._streams import lifetime
+        queue, array, settle = gpumpi.on_stream(comm), support.blank(8), lifetime.Queue.settle
+
+        def settle_slowly(self):
+            yield from settle(self)
+            time.sleep(0.5)
+
+        if comm.rank == 0:
+            lifetime.Queue.settle = settle_slowly
+            for _ in range(100):
+                queue.Send(array, 1)
+        try:
+            queue.Free()
+            report("")
+        except gpumpi.QueueError as error:
+            report(str(error))
+    """
+    sender, receiver = json.loads(run(program, env=PROXY | {"EMULATOR_OWN_GPUS": 1}).stdout)
+    assert "has abandoned a queued send" in sender and not receiver

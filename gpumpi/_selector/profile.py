@@ -30,6 +30,7 @@ class Profile:
     chunks: dict[str, BySize[int]] = field(default_factory=dict)
     hardware: dict[str, str] = field(default_factory=dict)
     collectives: dict[str, int] = field(default_factory=dict)  # the size up to which each of THRESHOLDS applies
+    packets: dict[str, int] = field(default_factory=dict)  # by a queue's route, the most bytes that a call sends so
 
 
 def default_path() -> Path:
@@ -109,16 +110,18 @@ def parse(text: str) -> Profile:
         raise ValueError(
             f"its version is {document.get('version', 'missing')}, and this gpumpi reads version {VERSION}"
         )
-    table_of(written, ("version", "hardware", "routes", "chunks", "collectives"), "the top level")
+    table_of(written, ("version", "hardware", "routes", "chunks", "collectives", "packets"), "the top level")
     routes = table_of(document.get("routes", {}), ROUTES, "routes")
     chunks = table_of(document.get("chunks", {}), PROTOCOL_NAMES[1:], "chunks")
     hardware = table_of(document.get("hardware", {}), ("gpu", "mpi"), "hardware")
     collectives = table_of(document.get("collectives", {}), THRESHOLDS, "collectives")
+    packets = table_of(document.get("packets", {}), ("p2p", "shared"), "packets")
     return Profile(
         {route: parse_route(rows, f"routes.{route}") for route, rows in routes.items()},
         {name: parse_chunks(rows, f"chunks.{name}") for name, rows in chunks.items()},
         {key: expect(value, str, f"hardware.{key}").strip() for key, value in hardware.items() if value != ""},
         {name: parse_threshold(size, f"collectives.{name}") for name, size in collectives.items()},
+        {route: parse_threshold(size, f"packets.{route}") for route, size in packets.items()},
     )
 
 
@@ -160,6 +163,8 @@ def dump(profile: Profile) -> str:
     lines += ["", "[chunks]"]
     for name, pairs in profile.chunks.items():
         lines.append(f"{name} = {json.dumps([list(map(format_size, pair)) for pair in pairs])}")
+    if profile.packets:
+        lines += ["", "[packets]", *(f'{route} = "{format_size(size)}"' for route, size in profile.packets.items())]
     if profile.collectives:
         lines += [
             "",

@@ -85,6 +85,7 @@ def test_as_people_type_and_save_it(old, new, path):
         ("version = 1", "version = 2", "version is 2, and this gpumpi reads version 1"),
         ('"512KiB"]]', '"512', "end of document|line 21"),
         ("[chunks]", "[chunk]", "'chunk' is none of version, hardware, routes, chunks, collectives"),
+        ("[chunks]", "[packets]\nproxy = '1KiB'\n[chunks]", "packets: 'proxy' is none of p2p, shared"),
         ("[chunks]", "[collectives]\nstaged = 'much'\n[chunks]", "collectives.staged: 'much': expected a size"),
         ("routes.side", "routes.sideways", "'sideways' is none of turns, side"),
         ('"eager"', '"nvlink"', "routes.side: 'nvlink' is none of eager"),

@@ -40,6 +40,7 @@ class Counters:
     queue_launches: int
     overlapped_launches: int
     borrowed_allocations: int
+    packet_sends: int
     meter: Any  # local to each thread. None unless the job's calls are being timed for its report.
 
     def __init__(self) -> None:

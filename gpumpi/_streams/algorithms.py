@@ -79,6 +79,7 @@ class Algorithms:
     nodes: list[list[int]]
     rails: dict[tuple[int, bool], Rails]
     one_launch_up_to: int
+    packet_limit: int
     direct_reads: DirectReads
     scratch: LaunchMemory
     batch: list[Posting]
@@ -99,6 +100,7 @@ class Algorithms:
         self.piece, self.narrow, self.rails = _LARGEST_PIECE, limits.narrow, {}
         self.ranks, self.nodes = list(range(self.size)), sequencer.routes.nodes
         self.one_launch_up_to = _largest_for_one_launch(sequencer.routes)
+        self.packet_limit = sequencer.routes.geometry.packet_limit
         self.direct_reads, self.scratch, self.batch = sequencer.direct_reads, LaunchMemory(sequencer.gpu), []
         self.everyone = meetings_along(self.rank, self.size, self.ranks, self.ranks, False)
 
@@ -322,10 +324,13 @@ class Algorithms:
             stages: list[Stage] = rails.allreduce(source.nbytes <= self.narrow or rails.upwards[-1].rows == 2)
             targets: list[Buffer] = [target]
             self._run(stages, Round(rails, 0, source.nbytes, None), [source], targets, targets)
-        elif source.nbytes <= self.one_launch_up_to:
+            return
+        length: int = ((source.nbytes - 1) // (self.size * c_link.GRAIN) + 1) * c_link.GRAIN
+        # Two launches of packets beat one without, but two ranks would send as many bytes in the two.
+        only_shares_are_packets: bool = self.size > 2 and length <= self.packet_limit // (self.size - 1) < source.nbytes
+        if source.nbytes <= self.one_launch_up_to and not only_shares_are_packets:
             self._reduce_blocks([source] * self.size, target)
         else:
-            length: int = ((source.nbytes - 1) // (self.size * c_link.GRAIN) + 1) * c_link.GRAIN
             shares: list[Buffer] = self._shares(target, length)
             self.in_place = False  # a share is overwritten only once it has left
             self._reduce_blocks(self._shares(source, length), shares[self.rank])

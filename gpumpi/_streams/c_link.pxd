@@ -3,23 +3,25 @@ from gpumpi._memory.c_key cimport RegionKey
 
 cdef extern from "gpumpi/_device/kernels/link.h" nogil:
     enum: SLOTS, GRAIN, SLOT_PREFIX, ACK_PITCH, MOST_LANES, MOST_PENDING, LINK_THREADS, EVERY_TAG
-    enum: AWAITED, OPERAND, RESULT, LEADS, TRAILS, HOLLOW, INLINE_WORDS, SMALL_LOADS, SHARED_BYTES
+    enum: AWAITED, OPERAND, RESULT, LEADS, TRAILS, HOLLOW, PACKETS, OWN, INLINE_WORDS, BLOCK_WORDS, SHARED_BYTES
     enum: TOO_LONG, WRONG_TAG, DISAGREEMENT, OVERLAPPING_LAUNCHES, CLOSED, RANK_FAILED, PROXY_FAILED, OUT_OF_STEP, DISAGREED
     enum: GIVEN_UP, LANE_HANDED_ON, FIRST_SUSPENSION
     ctypedef struct Header:
         pass
     ctypedef struct Counts:
         pass
+    ctypedef struct Stripe:
+        pass
     ctypedef struct LaneMemory:
         pass
     ctypedef struct LinkEnd:
-        i64 headers, slots, acks, counts, wake
-        int peer, slot_size, fragments
+        i64 headers, slots, packets, acks, counts, wake
+        int peer, slot_size, packet_pitch, packet_lane, fragments
         short first, count
         char lane_bits, sends, collective, mixes_tags
     ctypedef struct Transfer:
         i64 address, length, stripe, source
-        int position, tag, first_part, parts
+        int position, tag, first_part, parts, fragments, stage
         short link, resumes, roles, word
     ctypedef struct Wait:
         int peer, tag, sends, collective
@@ -32,11 +34,11 @@ cdef extern from "gpumpi/_device/kernels/link.h" nogil:
         Wait waits[1]
     ctypedef struct LinkOrder:
         i64 table, status, lane_memory
-        int shared_words, largest_slot, longest, unit, steps, width
+        int shared_words, largest_slot, longest, unit, steps, width, operand_pitch
         float divisor
         short links, transfers, first_operand, operands, result
-        char window_bits, element, operation, sends, receives, has_direct_sends, is_small, result_is_direct, waits
-        char hands_on, continues
+        char window_bits, element, operation, sends, receives, has_direct_sends, is_short, result_is_direct, waits
+        char hands_on, continues, group_bits, fills_slots
         unsigned resumes, suspends, timeout
         i64 words[1]
     bint is_regular(const Piece *piece)

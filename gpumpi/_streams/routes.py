@@ -24,6 +24,8 @@ from gpumpi._memory.disposal import disposal
 from gpumpi._memory.regions import Region
 from gpumpi._memory.remote import key_of, open_region, pairs, start_of
 from gpumpi._p2p.peers import peers
+from gpumpi._p2p.selection import selector
+from gpumpi._selector.profile import BUILT_IN
 from gpumpi._streams.proxy import PROXY_LANES, Proxy
 from gpumpi._streams.status import Status
 from gpumpi._streams.table import GRAIN, MOST_LANES, SLOTS, Geometry, Link
@@ -132,11 +134,15 @@ class Routes:
         return self.has_gpudirect and peer not in self.index
 
     def geometry_for(self, route: str) -> Geometry:
-        """The same on every rank."""
+        """Collective, and the same on every rank."""
         lanes, slot_size = SHAPES[route]
         lanes = 1 << min(lanes, self.most_lanes).bit_length() - 1
         affordable = RING_BUDGET // (self.largest_node * lanes * SLOTS) // GRAIN * GRAIN
-        return Geometry(lanes, max(min(slot_size, affordable), GRAIN))
+        # Ranks that take turns never run the course that sends packets.
+        packet_limit = least(
+            self.comm, 0 if self.waiters else (BUILT_IN.packets | selector.profile.packets).get(route, 0)
+        )
+        return Geometry(lanes, max(min(slot_size, affordable), GRAIN), packet_limit)
 
     def geometry_of(self, route: str, collective: bool) -> Geometry:
         """A reduction may take any links of the node, so those of collectives all have its slowest route's."""
@@ -246,15 +252,19 @@ class Routes:
                     self.without_p2p.add(frozenset((self.rank, member.rank)))
 
     def pair_bytes(self, route: str) -> int:
-        return self.geometry_of(route, False).link_bytes + self.geometry_of(route, True).link_bytes
+        return self.unit_bytes(route, False) + self.unit_bytes(route, True)
+
+    def unit_bytes(self, route: str, collective: bool) -> int:
+        geometry = self.geometry_of(route, collective)
+        return geometry.link_bytes + (route != "self") * geometry.packet_bytes
 
     def unit(self, owner: int, other: int, collective: bool) -> int:
-        """In the owner's memory: the ring from the other rank, and then the acknowledgements from it."""
+        """In the owner's memory: the ring from the other rank, the acknowledgements from it, and its packets."""
         if owner == other:
             return self.own_rings + collective * self.geometry.link_bytes
         route = self.route_between(owner, other)
         start = self.arenas[route, owner].address + self.peers_by(route, owner).index(other) * self.pair_bytes(route)
-        return start + collective * self.geometry_of(route, False).link_bytes
+        return start + collective * self.unit_bytes(route, False)
 
     def make_own_memory(self) -> None:
         far, widest = self.geometries["proxy"], self.widest
@@ -281,6 +291,8 @@ class Routes:
                 ring = back = self.own_rings + self.pair_bytes("self")
             wake = self.statuses[peer].wake_word() if peer in self.waiters and peer != self.rank else 0
             link.place(ring, ring + geometry.header_bytes, back + geometry.ring_bytes, wake)
+            if route != "self":
+                link.place_packets(ring + geometry.link_bytes)
         self.next_counts += geometry.counts_bytes
         counters.queue_links[route] += 1
         return link

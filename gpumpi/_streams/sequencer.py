@@ -1,7 +1,6 @@
 # cython: language_level=3
 """Puts a queue's launches on the program's streams, one behind the other, and keeps alive what they use."""
 
-import re
 from collections import deque
 
 import cython
@@ -11,7 +10,6 @@ from cython.cimports.gpumpi._streams.c_link import LinkOrder
 from cython.cimports.libc.string import memcmp
 
 from gpumpi._base.counters import Counters, counters
-from gpumpi._collectives.elements import ELEMENTS
 from gpumpi._core.progress import progress
 from gpumpi._device.cuda import DeviceError
 from gpumpi._device.gpu import Gpu
@@ -27,7 +25,6 @@ from gpumpi._streams.table import Link, Posting, Table
 _counters: Counters = counters
 # Python cannot launch a kernel in less. Were it wrong, only the overlap would be lost.
 _TOO_SHORT_FOR_A_LAUNCH: int = 3000
-_ELEMENT_SIZES: list[int] = [int(re.findall(r"\d+", name)[0]) + 4 * name.endswith("pair") for name in ELEMENTS]
 _MOST_TRIES: int = 256
 # In idle rounds of about a microsecond. One block takes about one for so many bytes, so the keeper's work is a fraction
 # of the wait that has led to it.
@@ -306,7 +303,7 @@ class Sequencer:
 
     def _launch_once(self, postings: list[Posting], element: int, operation: int, waits: bool, suspends: bool) -> None:
         table: Table = self.table
-        table.fill(postings, waits and not suspends and not self.suspended, _ELEMENT_SIZES[element])
+        table.fill(postings, waits and not suspends and not self.suspended)
         order = cython.cast(cython.pointer(LinkOrder), table.order)
         order.status, order.lane_memory = self.status.address, self.lane_memory
         order.element, order.operation = element, operation
@@ -320,11 +317,12 @@ class Sequencer:
             order.hands_on, order.timeout = True, min(_SHORT_TIMEOUT, timeout)
             self._launch_kernel(kernel)
             order.hands_on, order.continues, order.resumes = False, True, c_link.LANE_HANDED_ON
-            order.steps = order.is_small = 0
+            order.steps = order.is_short = 0
         order.timeout = timeout
         self._launch_kernel(kernel)
         self.suspended = number
         _counters.queue_launches += 1
+        _counters.packet_sends += table.packet_sends
         if self.proxy is not None:
             self.proxy.rouse()
 

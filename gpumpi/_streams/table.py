@@ -6,7 +6,7 @@ from cython.cimports.gpumpi._base import c_task
 from cython.cimports.gpumpi._base.c_task import Words
 from cython.cimports.gpumpi._device.c_pieces import Piece
 from cython.cimports.gpumpi._streams import c_link
-from cython.cimports.gpumpi._streams.c_link import Counts, Header, LaneMemory, LinkEnd, LinkOrder, Transfer
+from cython.cimports.gpumpi._streams.c_link import Counts, Header, LaneMemory, LinkEnd, LinkOrder, Stripe, Transfer
 from cython.cimports.libc.string import memcpy, memset
 
 from gpumpi._buffers.buffer import Buffer
@@ -18,6 +18,10 @@ _WARP: int = 32
 # Of a fragment, what a warp moves with one batch of loads if that is strided, and what is worth a warp at all.
 _SMALLEST_UNIT: int = 2 * c_link.GRAIN
 _LARGEST_UNIT: int = 8 * c_link.GRAIN  # one batch of loads of contiguous bytes
+# The course of short transfers takes these stripes, as packets and otherwise. It has no pipeline for longer ones.
+_LONGEST_PACKET_STRIPE: int = 24 * c_link.GRAIN
+_LONGEST_SHORT_STRIPE: int = 5 * c_link.GRAIN
+_BYTES_FOR_A_THREAD: int = 8  # two packets, which it stores at once
 
 
 class Geometry:
@@ -30,16 +34,27 @@ class Geometry:
     slot_bytes: int
     ring_bytes: int  # the headers, and then the slots
     link_bytes: int  # a ring, and the acknowledgements for the other direction
+    packet_limit: int  # the longest message that may go as packets, or -1
+    packet_pitch: int
+    packet_lane: int
+    packet_bytes: int
     counts_bytes: int
     lane_memory_bytes: int
 
-    def __init__(self, lanes: int, slot_size: int) -> None:
+    def __init__(self, lanes: int, slot_size: int, packet_limit: int) -> None:
         self.lanes, self.lane_bits, self.slot_size = lanes, c_task.bit_length(lanes) - 1, slot_size
         self.header_bytes = lanes * c_link.SLOTS * cython.sizeof(Header)
         self.slot_bytes = lanes * c_link.SLOTS * (slot_size + c_link.SLOT_PREFIX)
         self.ring_bytes = self.header_bytes + self.slot_bytes
         self.link_bytes = self.ring_bytes + c_link.MOST_LANES * c_link.ACK_PITCH
         self.counts_bytes, self.lane_memory_bytes = lanes * cython.sizeof(Counts), lanes * cython.sizeof(LaneMemory)
+        # Half a ring at most, so that the next message need not wait.
+        most: int = lanes * min(c_link.SLOTS // 2 * slot_size, _LONGEST_PACKET_STRIPE)
+        self.packet_limit = min(packet_limit, most) or -1
+        stripe: int = c_link.stripe_of(min(packet_limit, most), self.lane_bits)
+        self.packet_pitch = 2 * min(stripe, slot_size)
+        self.packet_lane = (c_link.SLOTS - 1) * self.packet_pitch + 2 * stripe
+        self.packet_bytes = lanes * self.packet_lane
 
     def fragments(self, nbytes: int) -> int:
         """In each lane."""
@@ -62,6 +77,10 @@ class Link:
 
     def place(self, headers: int, slots: int, acks: int, wake: int) -> None:
         self.end.headers, self.end.slots, self.end.acks, self.end.wake = headers, slots, acks, wake
+
+    def place_packets(self, packets: int) -> None:
+        self.end.packets = packets if self.geometry.packet_bytes else 0
+        self.end.packet_pitch, self.end.packet_lane = self.geometry.packet_pitch, self.geometry.packet_lane
 
 
 class Posting:
@@ -94,12 +113,14 @@ class Table:
     nbytes: int  # of the table
     shared_bytes: int
     awaited_bytes: int  # to and from other ranks
+    sent_bytes: int  # to those
+    packet_sends: int
     rank: int
     parts: PieceList
     serial: int
     link_count: int
     threads: int
-    all_are_short: bool  # enough for a warp each
+    is_short: bool  # as in the argument
     has_runs: bool  # a part refers to a table of runs
 
     def __init__(self, rank: int) -> None:
@@ -119,7 +140,7 @@ class Table:
         link: Link
         posting: Posting
         self.serial += 1
-        self.link_count = self.awaited_bytes = 0
+        self.link_count = self.awaited_bytes = self.sent_bytes = self.packet_sends = 0
         for posting in postings:
             link = posting.link
             if link.table_serial != self.serial:
@@ -129,6 +150,7 @@ class Table:
                 self.link_count += 1
             link.end.count += 1
             self.awaited_bytes += posting.nbytes if posting.roles & c_link.AWAITED and link.end.peer != self.rank else 0
+            self.sent_bytes += posting.nbytes if link.end.sends and link.end.peer != self.rank else 0
             link.end.mixes_tags |= link.takes_every_tag != (posting.tag == c_link.EVERY_TAG)
             posting.position = link.end.fragments
             link.end.fragments = min(link.end.fragments + link.geometry.fragments(posting.nbytes), 1 << 30)
@@ -150,12 +172,16 @@ class Table:
             transfer.parts = self.parts.pieces.count - transfer.first_part
             self.has_runs |= buffer.runs is not None or buffer.parts is not None
             part = self.parts.pieces.items + transfer.first_part
-            bits |= part.word if transfer.parts == 1 and c_link.is_regular(part) else 1
+            self.is_short &= transfer.parts == 0 or (transfer.parts == 1 and c_link.is_regular(part))
+            bits |= part.word if transfer.parts else 0
         transfer.word = bits & -bits
-        longest: int = min(c_link.SMALL_LOADS * _WARP * transfer.word, posting.link.end.slot_size)
-        self.all_are_short &= transfer.word >= 4 and transfer.stripe <= longest
+        limit: int = posting.link.geometry.packet_limit
+        self.is_short &= posting.nbytes <= limit or transfer.stripe <= _LONGEST_SHORT_STRIPE
+        # Packets double the bytes, and all of a launch's leave by the same way. A receiver takes whichever form comes.
+        if posting.link.end.packets and (self.sent_bytes if posting.link.end.sends else posting.nbytes) <= limit:
+            transfer.roles |= c_link.PACKETS
 
-    def fill(self, postings: list[Posting], in_order: bool, element_size: int) -> None:
+    def fill(self, postings: list[Posting], in_order: bool) -> None:
         """The links come in the order of their first postings. The caller completes the argument."""
         link: Link
         posting: Posting
@@ -169,7 +195,7 @@ class Table:
         memset(self.memory.items, 0, self.words - self.order)
         order = cython.cast(cython.pointer(LinkOrder), self.order)
         self.parts.clear()
-        self.has_runs, self.all_are_short = False, True
+        self.has_runs, self.is_short = False, True
         for posting in postings:
             link = posting.link
             if not link.filled:
@@ -189,7 +215,8 @@ class Table:
         self._share_out(len(postings))
         self._lay_course(in_order)
         self._size_block()
-        self._choose_small_messages(element_size)
+        self.is_short = self.is_short and order.steps == 1 and not order.has_direct_sends and self._stage()
+        order.is_short = self.is_short
 
     def _append_parts(self) -> None:
         nbytes: int = self.parts.pieces.count * cython.sizeof(Piece)
@@ -251,14 +278,51 @@ class Table:
         ):
             order.unit *= 2
 
-    def _choose_small_messages(self, element_size: int) -> None:
+    def _pair_own_transfers(self) -> tuple[int, int]:
+        """The places of a collective's send to this rank and of its receive, if it has one of each, or else -1."""
+        index: int
+        send: int = -1
+        receive: int = -1
+        transfers = cython.cast(cython.pointer(Transfer), self.words + self.link_count * cython.sizeof(LinkEnd))
+        for index in range(self.link_count):
+            link = cython.cast(cython.pointer(LinkEnd), self.words) + index
+            if link.peer == self.rank and link.collective and link.count == 1:
+                send, receive = link.first if link.sends else send, receive if link.sends else link.first
+        if send < 0 or receive < 0 or transfers[send].length != transfers[receive].length:
+            return -1, -1
+        transfers[send].roles |= c_link.OWN
+        transfers[receive].roles |= c_link.OWN
+        return send, receive
+
+    def _stage(self) -> bool:
+        """Lays the course of short transfers. False if shared memory has no room for all stripes."""
+        index: int
+        own_send: int
+        own_receive: int
+        packet_sends: int = 0
+        words: int = 0  # of the stripe that has the most
         order = cython.cast(cython.pointer(LinkOrder), self.order)
-        fits: bool = order.transfers * _WARP <= c_link.LINK_THREADS and self.nbytes <= 8 * c_link.INLINE_WORDS
-        if not fits or not self.all_are_short or order.steps != 1 or order.has_direct_sends:
-            return
-        if order.operands:
-            transfers = cython.cast(cython.pointer(Transfer), self.words + self.link_count * cython.sizeof(LinkEnd))
-            result = transfers[order.result]
-            if element_size not in (4, 8) or result.parts or result.word < element_size:
-                return
-        order.is_small, order.shared_words, self.threads = True, 0, order.transfers * _WARP
+        links = cython.cast(cython.pointer(LinkEnd), self.words)
+        transfers = cython.cast(cython.pointer(Transfer), self.words + self.link_count * cython.sizeof(LinkEnd))
+        nbytes: int = 8 * c_link.BLOCK_WORDS + order.transfers * cython.sizeof(Stripe)
+        own_send, own_receive = self._pair_own_transfers()
+        for index in range(order.transfers):
+            transfer = transfers + index
+            stripe: int = min(transfer.stripe, (transfer.length + 15) & -16)
+            transfer.fragments = c_link.fragments_in(transfer.stripe, links[transfer.link].slot_size)
+            transfer.stage, nbytes = nbytes, nbytes + (stripe if index != own_send else 0)
+            words = max(words, stripe // min(transfer.word, _BYTES_FOR_A_THREAD))
+            if transfer.roles & c_link.RESULT:
+                order.operand_pitch = stripe
+            if links[transfer.link].sends:
+                packet_sends += transfer.roles & c_link.PACKETS != 0
+                order.fills_slots |= not transfer.roles & (c_link.PACKETS | c_link.OWN)
+        if nbytes > c_link.SHARED_BYTES:
+            return False
+        if own_send >= 0:
+            transfers[own_send].stage = transfers[own_receive].stage
+        self.shared_bytes, self.packet_sends = max(self.shared_bytes, nbytes), packet_sends
+        group: int = min(2 * words - 1, c_link.LINK_THREADS // order.transfers)
+        order.group_bits = c_task.bit_length(max(group, _WARP)) - 1
+        self.threads = min(order.transfers << order.group_bits, c_link.LINK_THREADS)
+        return True

@@ -183,6 +183,32 @@ def test_suite_through_the_proxy_with_gpudirect(launch, long):
     )
 
 
+def test_packets_through_the_registered_segment(launch):
+    launch.suite(files=["test_queued_packets.py"], env={"GPUMPI_PROTOCOLS": "^p2p", "EMULATOR_MPS": 1}, passes=20)
+
+
+@emulated
+@pytest.mark.parametrize("protocols, route", [("^aware", "p2p"), ("^p2p", "shared")])
+@pytest.mark.parametrize("limit, as_packets", [("0B", [0, 0, 0]), ("1000B", [1, 1, 0]), (None, [1, 1, 1])])
+def test_one_ranks_profile_limits_the_packets_of_all(run, tmp_path, protocols, route, limit, as_packets):
+    path = tmp_path / "profile.toml"
+    path.write_text("version = 1\n" + (f'[packets]\n{route} = "{limit}"' if limit else ""))
+    first = "import os; from mpi4py import MPI\n"
+    first += f"os.environ['GPUMPI_PROFILE'] = ['{path}', 'none'][MPI.COMM_WORLD.rank]\n"
+    program = """
+        queue, found = gpumpi.on_stream(comm), []
+        for size in (0, 1000, 1001):
+            counts, target = support.Counts(), support.blank(size)
+            queue.Sendrecv(support.device(support.pattern(size, comm.rank)), peer, 0, target, peer)
+            queue.synchronize()
+            support.assert_holds(target, support.pattern(size, peer))
+            found.append(counts["queues", "packets"])
+        report(found)
+    """
+    env = {"GPUMPI_PROTOCOLS": protocols, "EMULATOR_MPS": 1}
+    assert json.loads(run(program, first=first, env=env).stdout) == [as_packets] * 2
+
+
 @emulated
 @pytest.mark.parametrize("mps", [0, 1])
 def test_only_ranks_that_take_turns_wait_on_their_streams(run, mps):

@@ -8,6 +8,7 @@
 #include "moving.h"
 
 enum { WIDE_LOADS = 6, STRIDED_LOADS = 3 }; /* that a thread has in flight */
+enum { SUMMED_WORDS = 3 };                  /* of each of two rows, likewise */
 
 /* The array's side is a streaming access, which leaves the cache first, so that the rings stay there. */
 GPUMPI_INLINE void move_stretch(i64 address, char *flat, int length, bool gather, int thread, int threads) {
@@ -29,7 +30,7 @@ GPUMPI_INLINE void move_stretch(i64 address, char *flat, int length, bool gather
     }
 }
 
-GPUMPI_INLINE i64 regular_address(const Piece &piece, unsigned at) {
+template <typename Layout> GPUMPI_INLINE i64 regular_address(const Layout &piece, unsigned at) {
     unsigned block = piece.block, shape = piece.shape[0], element = at / block, outer = element / shape;
     return piece.base + (at - element * block) + (element - outer * shape) * piece.strides[0] + outer * piece.strides[1];
 }
@@ -103,6 +104,10 @@ template <int BYTES> struct alignas(BYTES) Packed<BYTES, true> {
     unsigned words[BYTES / 4];
 };
 
+template <typename Type> constexpr bool is_real = false;
+template <> constexpr bool is_real<float> = true;
+template <> constexpr bool is_real<double> = true;
+
 /* The same range of every operand, combined in rank order. The operands' windows follow each other. */
 struct RangeReduction {
     const Window *windows;
@@ -132,15 +137,47 @@ struct RangeReduction {
         return advance<BYTES>(cursor), word;
     }
 
+    /* A sum of floats or doubles needs far fewer instructions, and has more loads in flight, with several words of two rows at a
+     * time. Returns the bytes that it has summed, which are whole batches of all threads. */
+    template <typename Type> __device__ __forceinline__ int sum_batches() const {
+        typedef Bundle<Type> Word;
+        const int batch = SUMMED_WORDS * sizeof(Word) * threads, end = length - length % batch;
+#pragma unroll 1
+        for (int at = thread * sizeof(Word); at < end; at += batch) {
+            Word totals[SUMMED_WORDS] = {};
+#pragma unroll 1
+            for (int index = 0; index < operands; index += 2) {
+                const bool has_second = index + 1 < operands;
+                const Word *first = (const Word *)(row(index) + at), *second = (const Word *)(row(index + has_second) + at);
+                Word firsts[SUMMED_WORDS], seconds[SUMMED_WORDS];
+                for (int i = 0; i < SUMMED_WORDS; i++) firsts[i] = first[i * threads], seconds[i] = second[i * threads];
+                for (int i = 0; i < SUMMED_WORDS; i++)
+                    for (int item = 0; item < Word::COUNT; item++) {
+                        Type &total = totals[i].items[item];
+                        total = index ? total + firsts[i].items[item] : firsts[i].items[item];
+                        if (has_second) total += seconds[i].items[item];
+                    }
+            }
+            for (int i = 0; i < SUMMED_WORDS; i++) {
+                if (divisor)
+                    for (int item = 0; item < Word::COUNT; item++) totals[i].items[item] = divided(totals[i].items[item], divisor);
+                ((Word *)(result + at))[i * threads] = totals[i];
+            }
+        }
+        return end;
+    }
+
     template <typename Element> __device__ __forceinline__ void on() const {
         typedef typename Element::Stored Stored;
+        int summed = 0;
+        if constexpr (is_real<Stored>) summed = operation == OP_SUM ? sum_batches<Stored>() : 0;
         /* Short integers and bytes go four at a time. Sixteen would spill registers, and double the time to compile. */
         typedef Bundle<Stored, sizeof(typename Element::Value) < 4 || sizeof(Stored) == 1 ? 4 * sizeof(Stored) : 16> Word;
         enum { BYTES = sizeof(Word) };
         Element element;
         typename Element::Value totals[Word::COUNT] = {};
 #pragma unroll 1
-        for (Cursor now = {thread * BYTES, 0}, ahead = now; now.at < length;) {
+        for (Cursor now = {summed + thread * BYTES, 0}, ahead = now; now.at < length;) {
             /* Four loads are in flight, though the loop over them is not unrolled, which NVRTC would take long over. */
             auto first = load<BYTES>(ahead), second = load<BYTES>(ahead), third = load<BYTES>(ahead), fourth = load<BYTES>(ahead);
 #pragma unroll 1

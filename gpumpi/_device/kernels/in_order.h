@@ -31,7 +31,7 @@ struct InOrder : Lane {
         for (int polls = 0; !is_of_lap(word = load_acquire(address), fragment); polls++, let_others_run())
             if (polls == MOST_POLLS) return false;
         if (half && word & READ_DIRECTLY) take_source(window, entry);
-        return half ? accepts(receive, (int)word) : size_in(word) == receive.length;
+        return half ? accepts(receive, (int)word) && !(word & IN_PACKETS) : size_in(word) == receive.length;
     }
 
     /* A thread for each word of a header, since one thread's acquiring loads would wait for each other. */

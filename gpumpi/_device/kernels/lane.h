@@ -1,10 +1,10 @@
 /* One block's view of a launch of the link kernel, and the part of a round that follows its plan. It is C++. */
 #pragma once
 #include "fragments.h"
+#include "packets.h"
 
 #ifdef __CUDACC__
-extern __shared__ i64 shared_memory[];
-GPUMPI_INLINE void let_others_run() {}
+extern __shared__ __align__(16) i64 shared_memory[];
 enum { WARP = 32 };
 #endif
 
@@ -48,6 +48,7 @@ struct Block {
     bool silent;        /* in this round, nothing has come for an awaited receive */
     bool hands_on;      /* the peers have come, so the next launch can take all lanes at once */
     bool parks;
+    bool has_packets; /* among what has come for this round */
     int next_lane;
 };
 static_assert(sizeof(Block) <= 8 * BLOCK_WORDS, "");
@@ -78,7 +79,8 @@ struct Lane {
     METHOD volatile i64 *header_of(const LinkEnd &link, u64 fragment) const {
         return REACH(volatile i64, header_at(&link, number, fragment), sizeof(Header));
     }
-    METHOD bool claim() const { return atomicCAS(&memory().state, order.resumes, LANE_RUNNING) == order.resumes; }
+    /* The block has claimed the lane if this returns the state that the launch resumes. */
+    METHOD unsigned swap_state() const { return atomicCAS(&memory().state, order.resumes, LANE_RUNNING); }
     METHOD int room(const Window &window) const { return SLOTS - (int)(window.counts.fragments - window.counts.acknowledged); }
     METHOD i64 slot_of(const Window &window, int entry) const {
         return window.slots + ((unsigned)window.counts.fragments + entry) % SLOTS * window.pitch;
@@ -146,10 +148,13 @@ struct Lane {
             const Work &fragment = work()[i];
             if (!(fragment.kind & SENDS)) continue;
             int link = transfers()[fragment.transfer].link;
-            volatile i64 *header = header_of(links[link], windows()[link].counts.fragments + fragment.entry);
+            const u64 count = windows()[link].counts.fragments + fragment.entry;
+            volatile i64 *header = header_of(links[link], count);
             bool is_direct = fragment.header.label & READ_DIRECTLY;
             if (is_direct) *REACH(i64, fragment.slot, 8) = windows()[link].source;
-            if (is_direct || fragment.length) release_fence();
+            const bool wipes = links[link].packets && !flag_of(count);
+            if (wipes) wipe_packets(links[link], number, count);
+            if (is_direct || fragment.length || wipes) release_fence();
             header[0] = fragment.header.size, header[1] = fragment.header.label;
             if (links[link].wake) wake(links[link].wake);
         }

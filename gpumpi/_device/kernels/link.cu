@@ -2,7 +2,7 @@
  * of every link that has so many, in rounds: plan, move, publish. */
 #include "matching.h"
 #include "parking.h"
-#include "small_messages.h"
+#include "short_transfers.h"
 
 GPUMPI_INLINE Window first_window(const Lane &lane, int index, Counts counts) {
     const LinkEnd &link = lane.links[index];
@@ -16,7 +16,8 @@ GPUMPI_INLINE void open_windows(Lane &lane, bool &is_taken) {
     EACH(i, order.shared_words) lane.shared_table()[i] = ((const i64 *)lane.links)[i];
     Counts *counts = own < order.links ? &lane.counts_of(lane.links[own]) : nullptr;
     await_kernel_ahead();
-    if (threadIdx.x == 0) is_taken = !lane.claim();
+    if (threadIdx.x == 0) lane.block().work = 0;
+    if (threadIdx.x == 0 && !order.is_short) is_taken = lane.swap_state() != order.resumes;
     EACH_FROM_LAST(i, order.links) lane.windows()[i] = first_window(lane, i, i == own ? *counts : lane.counts_of(lane.links[i]));
     if (order.shared_words) lane.links = (const LinkEnd *)lane.shared_table();
 }
@@ -48,6 +49,7 @@ template <bool REDUCES> GPUMPI_INLINE void run_by_matching(Matching lane, int st
     for (bool keeps = false;; keeps = true) {
         lane.take_over(step, keeps || lane.order.continues);
         for (bool first = true; lane.find_work(first, keeps); first = false) {
+            lane.unpack();
             lane.move<REDUCES>(lane.order.largest_slot);
             lane.publish();
             lane.end_round();
@@ -64,22 +66,18 @@ template <bool REDUCES> GPUMPI_INLINE void run_by_matching(Matching lane, int st
 /* There are three courses, each slower and more general than the one before, which it can take over from. */
 template <bool REDUCES> GPUMPI_INLINE void advance(const LinkOrder &order) {
     Lane lane{order, (const LinkEnd *)(order.table ? REACH(const i64, order.table, 8) : order.words), (int)blockIdx.x};
-    const SmallMessages small{{lane}};
-    bool is_taken = false, has_room = true, matches = !order.steps;
-    int step = order.steps && !order.sends;
-    if (threadIdx.x == 0) lane.block().work = 0;
-    if (order.is_small) has_room = small.fill(is_taken);
-    else open_windows(lane, is_taken);
-    if (__syncthreads_or(is_taken || !has_room)) {
+    bool is_taken = false;
+    const Progress progress = order.is_short ? run_short_transfers<REDUCES>(lane, is_taken) : NOTHING_SENT;
+    if (progress == FINISHED) return;
+    open_windows(lane, is_taken);
+    if (__syncthreads_or(is_taken)) {
         /* Unless the lane has finished or been aborted, a launch has left transfers unfinished that this one does not know. */
         if (is_taken && !order.continues && !lane.status().abort) lane.status().fault = OVERLAPPING_LAUNCHES;
         if (is_taken && !order.continues) lane.status().wake = 1;
-        if (__syncthreads_or(is_taken)) return;
-    } else if (order.is_small && small.meet()) {
-        small.finish<REDUCES>();
-        if (threadIdx.x == 0) lane.memory().state = LANE_FREE;
         return;
-    } else if (order.is_small) small.count_sends(), step = 1, matches = true;
+    }
+    int step = progress == ALL_SENT || (order.steps && !order.sends);
+    const bool matches = progress == ALL_SENT || !order.steps;
     if (matches || !run_in_order<REDUCES>({lane}, step)) return run_by_matching<REDUCES>({lane}, step);
     close_windows(lane);
     if (threadIdx.x == 0) lane.memory().state = order.suspends;

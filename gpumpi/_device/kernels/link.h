@@ -31,6 +31,8 @@ typedef struct {
 #define FILLS_RING (1ULL << 54) /* so its sender may have to be woken when there is room again */
 /* The message stays in its sender's array. Its opening slot holds that address, and its other slots nothing. */
 #define READ_DIRECTLY (1ULL << 53)
+/* Its bytes are not in the slot, but in packets, which may come later than the header. `packets.h` has those. */
+#define IN_PACKETS (1ULL << 52)
 
 GPUMPI_INLINE u64 lap_of(u64 fragment) { return (fragment / SLOTS + 1) << 56; }
 GPUMPI_INLINE int is_of_lap(u64 word, u64 fragment) { return !((word ^ lap_of(fragment)) >> 56); }
@@ -40,10 +42,12 @@ GPUMPI_INLINE int length_in(u64 label) { return label >> 32 & 0xfffff; }
 /* One end of a link. The ring lies with the receiver, and the acknowledgements with the sender. */
 typedef struct {
     i64 headers, slots; /* of the ring, lane after lane */
+    i64 packets;        /* likewise, or 0 */
     i64 acks;   /* for each lane, the number of fragments that the receiver is done with */
     i64 counts; /* this end's `Counts` for each lane */
     i64 wake;   /* the word on which the peer's stream may be waiting, or 0 */
     int peer, slot_size;
+    int packet_pitch, packet_lane; /* the bytes of packets for a fragment, and for a lane */
     int fragments; /* that this launch moves through each lane, if every message fills its buffer */
     short first, count; /* its transfers, in the order of their calls */
     char lane_bits; /* the logarithm of its lanes */
@@ -77,6 +81,9 @@ enum {
     LEADS = 8,   /* a send from memory that the transfers which `TRAIL` overwrite */
     TRAILS = 16,
     HOLLOW = 32, /* a send to this rank itself, whose receive reads its memory */
+    /* The next two count only in the course of short transfers. */
+    PACKETS = 64, /* a send that goes as those, or a receive that may come so */
+    OWN = 128,    /* a collective's send to this rank itself, or its receive. The two have the same stage. */
 };
 
 typedef struct {
@@ -90,6 +97,7 @@ typedef struct {
     short resumes; /* its place in the launch before, or -1 */
     short roles;
     short word; /* a power of two up to 16 that divides all of its addresses and lengths */
+    int fragments, stage; /* of a short transfer; the latter is where its bytes lie in shared memory */
 } Transfer;
 
 /* How far a lane has got with a transfer. */
@@ -133,7 +141,7 @@ typedef struct {
     Wait waits[MOST_LANES];
 } QueueStatus;
 
-enum { INLINE_WORDS = 232, SMALL_LOADS = 4 };
+enum { INLINE_WORDS = 288 }; /* enough for a collective of eight ranks */
 
 /* The kernel's argument. Its table holds the link ends, then the transfers, and then their parts. */
 typedef struct {
@@ -151,7 +159,10 @@ typedef struct {
     char window_bits; /* the logarithm of the fragments that a link moves in a round */
     char element, operation;
     char sends, receives, has_direct_sends;
-    char is_small; /* it has a warp for each transfer, whose stripes are short and regular */
+    char is_short;     /* it starts on the course of short transfers, to which the next three belong */
+    char group_bits;   /* the logarithm of the threads that move a stripe */
+    char fills_slots;  /* a send that is not this rank's own does not go as packets */
+    int operand_pitch; /* of the stages */
     char result_is_direct; /* its memory is contiguous and aligned, so the result need not pass through its slot */
     char waits;            /* or else it returns as soon as it can do no more */
     char hands_on, continues; /* it leaves its parked lanes to the next launch; it is that launch */
@@ -176,6 +187,26 @@ typedef struct {
     short transfer;
     unsigned char entry, kind;
 } Work;
+
+/* As much of a regular `Piece` as locates its bytes. They are contiguous if `block` is 0. */
+typedef struct {
+    i64 base, strides[2];
+    unsigned block, shape[1];
+} Regular;
+
+/* And, in place of both, for a short transfer. The addresses are those of the block's lane. */
+typedef struct {
+    Regular array;
+    int start, length, stage, word;
+    i64 packets, slots, headers, ack, counts;
+    u64 fragment; /* its first */
+    int packet_pitch, slot_size, size, tag;
+    int position, fragments; /* none if the link lacks the lane */
+    short roles;
+    char sends;
+    char is_last;    /* of its link */
+    char is_filling; /* its ring was more than half full, as far as was known */
+} Stripe;
 
 enum { BLOCK_WORDS = 4, SHARED_BYTES = 48 << 10 };
 

@@ -179,8 +179,34 @@ struct Matching : Lane {
             const Advance &advance = advances()[index];
             if (k >= advance.taken || advance.discards) continue;
             i64 size = advance.size < 0 ? size_in(opening(index).size) : advance.size;
+            if (is_in_packets(index)) block().has_packets = true;
             add_work(index, size, stripe(index, size), advance.done + k, advance.entry + k, advance.entry + k + 1 == room(windows()[transfers()[index].link]));
         }
+        __syncthreads();
+    }
+
+    METHOD bool is_in_packets(int index) const { return !links[transfers()[index].link].sends && opening(index).label & IN_PACKETS; }
+
+    /* Puts the round's packets into their slots, a warp for each fragment. Their sender waits for nothing between a header and those. */
+    METHOD void unpack() const {
+        if (!block().has_packets) return;
+#pragma unroll 1
+        for (int i = threadIdx.x / WARP; i < order.transfers << order.window_bits; i += blockDim.x / WARP) {
+            int index = i >> order.window_bits, k = i & low_bits(order.window_bits);
+            const Advance &advance = advances()[index];
+            if (k >= advance.taken || advance.discards || !is_in_packets(index)) continue;
+            const LinkEnd &link = links[transfers()[index].link];
+            const Window &window = windows()[transfers()[index].link];
+            const u64 first = window.counts.fragments + advance.entry - advance.done;
+            const int length = length_in((&opening(index))[k].label);
+            const i64 packets = packets_at(link, number, first) + (advance.done + k) * link.packet_pitch;
+            char *slot = REACH(char, slot_of(window, advance.entry + k), length);
+#pragma unroll 1
+            for (unsigned at = threadIdx.x % WARP * 8, idle = 1; at < length && (idle % IDLE_ROUNDS || !status().abort);)
+                if (take_packets(packets, flag_of(first), slot, length, at, WARP)) at += PACKET_LOADS * 8 * WARP;
+                else idle++, let_others_run();
+        }
+        release_fence(); /* the sender fills the slots again once they are acknowledged */
         __syncthreads();
     }
 
@@ -205,7 +231,7 @@ struct Matching : Lane {
             if (advance.done == advance.fragments && transfers()[i].roles & AWAITED) atomicAdd(&block().awaited, ~0u);
         }
         if (threadIdx.x == 0 && block().moves) withdraw_wait(), block().hands_on = order.hands_on && !block().silent;
-        if (threadIdx.x == 0) block().ceiling = NO_CEILING, block().moves = block().silent = false;
+        if (threadIdx.x == 0) block().ceiling = NO_CEILING, block().moves = block().silent = block().has_packets = false;
         __syncthreads();
     }
 

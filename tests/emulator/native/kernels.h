@@ -36,6 +36,7 @@ static int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 // For the link kernel, whose addresses are checked as it goes. links.h has the rest.
 static long long *shared_memory;
 static void let_others_run();
+static void fall_behind();
 static void __syncwarp() {}
 enum { WARP = 1 };
 static long long reach_from_block(long long address, long long length);

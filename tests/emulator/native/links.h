@@ -61,6 +61,11 @@ static void let_others_run() {
     if (dice() % 8 == 0) swapcontext(&running_block->own, &running_block->caller);
 }
 
+// Between two stores that nothing orders, so that another process sees one without the other.
+static void fall_behind() {
+    if (dice() % 256 == 0) swapcontext(&running_block->own, &running_block->caller);
+}
+
 // The other kernels' addresses have been translated beforehand.
 static i64 reach_from_block(i64 address, i64 length) { return running_block ? reach(running_block->launch->context, address, length) : address; }
 

@@ -139,6 +139,43 @@ def test_a_long_wait_keeps_one_lane_running(queue, world, monkeypatch, handed_on
         assert parked_lanes(queue) == 0
 
 
+# Two of its blocks take all threads of a multiprocessor, or one does on a GPU that has fewer.
+CROWD = """
+extern "C" __global__ void __launch_bounds__(1024) crowd(unsigned *counts) {
+    if (threadIdx.x == 0) atomicMax(counts + 1, atomicAdd(counts, 1) + 1);
+    for (long long start = clock64(); clock64() - start < 500000;) {}
+    __syncthreads();
+    if (threadIdx.x == 0) atomicSub(counts, 1);
+}
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [8, 4 << 20, 64 << 20])
+def test_a_long_wait_leaves_the_gpu_to_other_kernels(queue, world, size):
+    if queue._queue.sequencer.takes_turns or SIZE != 2:
+        pytest.skip("needs two ranks that run side by side")
+    kernel, counts, array = cupy.RawKernel(CROWD, "crowd"), blank(2, dtype="u4"), device(pattern(size, RANK))
+
+    def blocks_at_once():
+        with side_stream("other"):
+            counts.set(np.zeros(2, "u4"))
+            kernel((2 * queue._queue.gpu.hardware.multiprocessors,), (1024,), (counts,))
+            return int(counts.get()[1])
+
+    world.Barrier()
+    if RANK == 0:
+        alone = blocks_at_once()
+        queue.Recv(array, 1)
+        time.sleep(0.05)
+        beside = blocks_at_once()
+    world.Barrier()
+    if RANK == 1:
+        queue.Send(array, 0)
+    check(queue, array, pattern(size, 1))
+    assert RANK or alone - 1 <= beside <= alone
+
+
 def parked_lanes(queue):
     """The third word of the first lane's memory counts them."""
     word, inner = np.zeros(1, np.uint32), queue._queue

@@ -11,6 +11,7 @@ import pytest
 import gpumpi
 from gpumpi import MPI
 from gpumpi._device.gpu import gpus
+from gpumpi._selector.profile import Profile
 from gpumpi._streams import routes
 from gpumpi._streams.table import GRAIN, SLOTS, Link
 from tests.mpi.streams.ring import LEFT, RANK, RIGHT, SIZE, check
@@ -19,11 +20,12 @@ from tests.mpi.support import Counts, blank, device, pattern, side_stream
 
 
 @contextlib.contextmanager
-def queue_of(comm, monkeypatch, shape=None, **hardware):
-    """With at most those lanes and slots, and on a GPU that is said to be like that."""
+def queue_of(comm, monkeypatch, shape=None, packet_limit=0, **hardware):
+    """With at most those lanes, slots and packets, and on a GPU that is said to be like that."""
     comm.Sendrecv_replace(blank(8), comm.rank, source=comm.rank)
     with monkeypatch.context() as patch:
         patch.setattr(routes, "SHAPES", dict.fromkeys(routes.SHAPES, shape) if shape else routes.SHAPES)
+        patch.setattr(routes.selector, "profile", Profile(packets={"p2p": packet_limit, "shared": packet_limit}))
         patch.setattr(gpus.latest, "hardware", dataclasses.replace(gpus.latest.hardware, **hardware))
         made = gpumpi.on_stream(comm)
     with side_stream("queue"):
@@ -45,22 +47,43 @@ def exchange(queue, count, size, step=1, seed=0):
 
 
 def test_transfers_in_a_launch(queue):
-    """A warp for each; the table in the argument; a ring's slots; one upload; and the table in shared memory."""
+    """A group for each; the table in the argument; a ring's slots; one upload; and the table in shared memory."""
     exchange(queue, 1, 8)
     one, two = (exchange(queue, count, 8).nbytes for count in (1, 2))
-    fitting = [(nbytes - one) // (two - one) + 1 for nbytes in (8 * 232, 16 << 10)]
+    fitting = [(nbytes - one) // (two - one) + 1 for nbytes in (8 * 288, 16 << 10)]
     for count in [8, SLOTS // 2, SLOTS, *fitting]:
         for each in (count, count + 1):
             assert exchange(queue, each, 8, seed=each).nbytes == one + (each - 1) * (two - one)
-    tables = {count: exchange(queue, count, 8).shared_bytes for count in range(279, 286)}
+    tables = {count: exchange(queue, count, 8).shared_bytes for count in range(255, 262)}
     assert max(tables.values()) <= 48 << 10 and sorted(tables.values()) != list(tables.values()), tables
+
+
+def test_longest_short_transfer(comm, monkeypatch):
+    """Without packets; with those, up to half a ring; and up to their longest stripe."""
+    for slot_size, limit, longest in [
+        (2 * GRAIN, 0, 5 * GRAIN),
+        (GRAIN, 1 << 20, 16 * GRAIN),
+        (2 * GRAIN, 1 << 20, 24 * GRAIN),
+    ]:
+        with queue_of(comm, monkeypatch, (2, slot_size), limit) as queue:
+            if queue._queue.routes.waiters or queue.route(1 - comm.rank) == "proxy":
+                queue.Free()
+                pytest.skip("needs ranks of one node that run side by side")
+            counts = Counts()
+            assert [exchange(queue, 1, 2 * longest + extra).is_short for extra in (0, 1)] == [True, False]
+            assert counts["queues", "packets"] == (limit > 0)
+
+
+def test_stages_that_fill_shared_memory(comm, monkeypatch):
+    with queue_of(comm, monkeypatch, (2, 16 * GRAIN)) as queue:
+        tables = [(table.is_short, table.shared_bytes) for table in (exchange(queue, n, 10 * GRAIN) for n in (11, 12))]
+        assert tables[0][1] > 44 << 10 or queue._queue.routes.waiters
+        assert [is_short for is_short, _ in tables] == [not queue._queue.routes.waiters, False]
 
 
 def test_stripes_around_what_a_warp_takes(queue):
     geometry = queue._queue.routes.geometry
     for step, word in [(1, 16), (2, 4)]:
-        longest = min(4 * 32 * word, geometry.slot_size) // GRAIN * GRAIN * geometry.lanes
-        assert [exchange(queue, 1, size, step).all_are_short for size in (longest, longest + word)] == [True, False]
         for stripe, extra in itertools.product([GRAIN, 2 * GRAIN, 4 * GRAIN, 8 * GRAIN], [-word, 0, word]):
             exchange(queue, 1, stripe * geometry.lanes + extra, step)
 
@@ -73,13 +96,31 @@ def test_regular_views_have_two_axes_and_small_numbers(queue, shape, strides):
     view, target = cupy.ndarray(shape, np.int64, device(pattern(40, RANK, np.int64)).data, strides), blank(72)
     queue.Sendrecv([view, 72, MPI.BYTE], RIGHT, 0, target, LEFT)
     check(queue, target, np.lib.stride_tricks.as_strided(values, shape, strides).flat[:9])
-    assert queue._queue.sequencer.table.all_are_short == (len(shape) <= 2 and shape[0] < 2**31)
+    assert (
+        queue._queue.sequencer.table.is_short == (len(shape) <= 2 and shape[0] < 2**31) or queue._queue.routes.waiters
+    )
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_sums_around_a_batch_of_words(queue, dtype):
+    """A warp's batch has 1536 bytes, and the emulated GPU's 48. The last lane's stripe ends about there."""
+    geometry = queue._queue.routes.geometry
+    for extra in (0, 8, 40, 48, 56, 1528, 1536, 1544):
+        count = (2 * 16 * GRAIN * geometry.lanes - 8 * GRAIN + extra) // np.dtype(dtype).itemsize
+        inputs, target = (
+            np.random.default_rng(extra).integers(0, 99, (SIZE, count)).astype(dtype),
+            blank(count, dtype=dtype),
+        )
+        queue.Reduce(device(inputs[RANK]), target)
+        assert not queue._queue.sequencer.table.is_short
+        check(queue, target, blank(count, "host", dtype) if RANK else inputs.sum(0))
 
 
 def test_allreduce_in_one_launch_or_two(queue, monkeypatch):
     algorithms, launches = queue._collectives.algorithms, []
     if algorithms.one_launch_up_to > 1 << 20:
         monkeypatch.setattr(algorithms, "one_launch_up_to", 5000)
+    monkeypatch.setattr(algorithms, "packet_limit", -1)
     monkeypatch.setattr(algorithms.sequencer, "takes_turns", False)
     for size in (algorithms.one_launch_up_to, algorithms.one_launch_up_to + 1):
         array, counts = device(pattern(size)), Counts()

@@ -13,6 +13,7 @@ EMULATOR_LOSSY_PEERS       0        1: a handle from another GPU opens, but its 
 EMULATOR_MIG               0        1: with EMULATOR_OWN_GPUS, the GPUs are slices that cuDeviceGetUuid confuses
 EMULATOR_TOUCHABLE         0        1: the host can touch device memory, so any MPI passes for a CUDA-aware one
 EMULATOR_MULTIPROCESSORS   4        of each GPU. With more, a queue's routes differ in their lanes.
+EMULATOR_WHOLE_BLOCKS      0        1: the link kernel's blocks have all of their threads, and not one. That is slow.
 EMULATOR_MEMORY            8 GiB    bytes of device memory
 EMULATOR_DRIVER_VERSION    13000    what cuDriverGetVersion says
 EMULATOR_SEED              0        seeds the order in which streams advance

@@ -183,6 +183,15 @@ def test_suite_through_the_proxy_with_gpudirect(launch, long):
     )
 
 
+@emulated
+@pytest.mark.parametrize("ranks, passes", [(2, 20), (3, 21)])
+def test_packets_with_all_threads_of_a_block(launch, long, ranks, passes):
+    """Only so does a group keep its stripe in registers."""
+    files = ["test_queued_packets.py"] + [*FILES[:3], "test_queued_programs.py"] * long
+    env = {"EMULATOR_WHOLE_BLOCKS": 1, "EMULATOR_OWN_GPUS": 1}
+    launch.suite(files=files, ranks=ranks, env=env, passes=passes, timeout=3000)
+
+
 def test_packets_through_the_registered_segment(launch):
     launch.suite(files=["test_queued_packets.py"], env={"GPUMPI_PROTOCOLS": "^p2p", "EMULATOR_MPS": 1}, passes=20)
 

@@ -7,8 +7,9 @@ struct Index {
 };
 static Index threadIdx{0, 0}, blockDim{1, 1}, blockIdx, gridDim;
 
-// A block has one thread, so it has nobody to wait for.
-static void __syncthreads() {}
+// Only the link kernel's blocks may have more than one thread. links.h has their barriers.
+static int __syncthreads_or(int value);
+static void __syncthreads() { __syncthreads_or(0); }
 static void __threadfence() {}
 static void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
@@ -30,15 +31,14 @@ static unsigned atomicExch(unsigned *word, unsigned value) { return std::exchang
 static unsigned atomicOr(unsigned *word, unsigned value) { return std::exchange(*word, *word | value); }
 static unsigned atomicMin(unsigned *word, unsigned value) { return std::exchange(*word, std::min(*word, value)); }
 static unsigned atomicCAS(unsigned *word, unsigned old, unsigned value) { return std::exchange(*word, *word == old ? value : *word); }
-static int __syncthreads_or(int value) { return value; }
 static int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 
 // For the link kernel, whose addresses are checked as it goes. links.h has the rest.
 static long long *shared_memory;
 static void let_others_run();
 static void fall_behind();
-static void __syncwarp() {}
-enum { WARP = 1 };
+static void __syncwarp();
+static const int WARP = option("EMULATOR_WHOLE_BLOCKS", 0) ? 32 : 1;
 static long long reach_from_block(long long address, long long length);
 #define REACH(Type, address, bytes) ((Type *)reach_from_block(address, bytes))
 
@@ -197,7 +197,7 @@ static void launch_reduction(const void *argument, Stream *stream, Index grid) {
     }});
 }
 
-static void launch_links(void (*kernel)(LinkOrder), const void *argument, Stream *stream, unsigned blocks, unsigned shared_bytes);
+static void launch_links(void (*kernel)(LinkOrder), const void *argument, Stream *stream, unsigned blocks, unsigned threads, unsigned shared_bytes);
 
 static void check_shape(const unsigned (&grid)[3], const unsigned (&block)[3]) {
     require(grid[0] >= 1 && grid[0] <= INT32_MAX && grid[1] >= 1 && grid[1] <= 65535 && grid[2] == 1, INVALID_VALUE);
@@ -216,7 +216,7 @@ static void cuLaunchKernel(Function *function, unsigned grid_x, unsigned grid_y,
         if (Address(extra[0]) == BUFFER_POINTER) argument = extra[1];
     require(argument && function->name != "stand_by", INVALID_VALUE);
     if (function->name == "advance_links" || function->name == "reduce_links")
-        return launch_links(function->name == "reduce_links" ? reduce_links : advance_links, argument, stream, grid_x, shared_bytes);
+        return launch_links(function->name == "reduce_links" ? reduce_links : advance_links, argument, stream, grid_x, block_x, shared_bytes);
     if (function->name == "reduce_rows") launch_reduction(argument, stream, {grid_x, grid_y});
     else if (function->name == "move_many") launch_grid(move_many, argument, stream, {grid_x, grid_y});
     else launch_grid(move_few, argument, stream, {grid_x, grid_y});

@@ -282,6 +282,7 @@ class Routes:
         route = "proxy" if detours and peer != self.rank else self.route_to(peer)
         geometry = self.geometry_of("proxy" if detours else route, collective)
         link = Link(peer, sends, collective, geometry, self.next_counts)
+        link.is_on_host = route in ("shared", "proxy")
         if route == "proxy":
             self.carry(link, self.lies_on_device(peer))
         else:

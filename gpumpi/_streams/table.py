@@ -15,6 +15,7 @@ from gpumpi._device.gpu import PieceList
 SLOTS, GRAIN, MOST_LANES = c_link.SLOTS, c_link.GRAIN, c_link.MOST_LANES
 _MOST_POLLED: int = 512  # headers
 _WARP: int = 32
+LEAST = 64
 # Of a fragment, what a warp moves with one batch of loads if that is strided, and what is worth a warp at all.
 _SMALLEST_UNIT: int = 2 * c_link.GRAIN
 _LARGEST_UNIT: int = 8 * c_link.GRAIN  # one batch of loads of contiguous bytes
@@ -66,6 +67,7 @@ class Link:
 
     end: LinkEnd
     geometry: Geometry
+    is_on_host: bool  # its headers are
     table_serial: int  # of the last table that had it; the next three are for that one
     index: int
     filled: int
@@ -121,6 +123,7 @@ class Table:
     link_count: int
     threads: int
     is_short: bool  # as in the argument
+    polls_host: bool
     has_runs: bool  # a part refers to a table of runs
 
     def __init__(self, rank: int) -> None:
@@ -139,7 +142,7 @@ class Table:
     def _count_links(self, postings: list[Posting]) -> None:
         link: Link
         posting: Posting
-        self.serial += 1
+        self.serial, self.polls_host = self.serial + 1, False
         self.link_count = self.awaited_bytes = self.sent_bytes = self.packet_sends = 0
         for posting in postings:
             link = posting.link
@@ -147,6 +150,7 @@ class Table:
                 link.table_serial, link.index, link.filled = self.serial, self.link_count, 0
                 link.end.count = link.end.fragments = link.end.mixes_tags = 0
                 link.takes_every_tag = posting.tag == c_link.EVERY_TAG
+                self.polls_host |= link.is_on_host and not link.end.sends
                 self.link_count += 1
             link.end.count += 1
             self.awaited_bytes += posting.nbytes if posting.roles & c_link.AWAITED and link.end.peer != self.rank else 0
@@ -322,7 +326,8 @@ class Table:
         if own_send >= 0:
             transfers[own_send].stage = transfers[own_receive].stage
         self.shared_bytes, self.packet_sends = max(self.shared_bytes, nbytes), packet_sends
-        group: int = min(2 * words - 1, c_link.LINK_THREADS // order.transfers)
+        # A second warp sends the header beside the packets. But warps that poll one line of the host's take turns.
+        group: int = 0 if self.polls_host else min(max(2 * words - 1, LEAST), c_link.LINK_THREADS // order.transfers)
         order.group_bits = c_task.bit_length(max(group, _WARP)) - 1
         self.threads = min(order.transfers << order.group_bits, c_link.LINK_THREADS)
         return True

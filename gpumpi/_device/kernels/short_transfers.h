@@ -60,8 +60,7 @@ struct Mover : Stripe {
     METHOD i64 first_packet() const { return packets + (unsigned)fragment % SLOTS * packet_pitch; }
 
     /* Whether a send may go on in this course. */
-    METHOD bool find_place() {
-        const Counts known = link_counts();
+    METHOD bool find_place(Counts known) {
         fragment = known.fragments + position;
         if (!sends) return true;
         const unsigned end = fragment + fragments;
@@ -111,10 +110,7 @@ struct Mover : Stripe {
         if (is_filling) link_counts().acknowledged = load_acquire(link_ack());
     }
 
-    METHOD bool has_come(ulonglong2 words, int index) const { return is_of_lap(words.x, fragment + index) && is_of_lap(words.y, fragment + index); }
-    METHOD bool is_expected(ulonglong2 words) const {
-        return size_in(words.x) == size && (tag == (int)words.y || tag == EVERY_TAG) && !(words.y & READ_DIRECTLY);
-    }
+    METHOD bool has_label(u64 label) const { return (tag == (int)label || tag == EVERY_TAG) && !(label & READ_DIRECTLY); }
 
     /* Whether the message has come as expected, in either form. Its packets are asked for together with its header. */
     METHOD bool receive() const {
@@ -123,20 +119,21 @@ struct Mover : Stripe {
         for (int first = 8 * thread; roles & PACKETS; let_others_run()) {
             const ulonglong2 words = load_pair(header(0));
             const bool has_packets = take_packets(first_packet(), flag_of(fragment), stage_at(stage), length, first, threads);
-            if (has_come(words, 0)) {
-                if (!is_expected(words)) return false;
+            if (is_of_lap(words.x, fragment) && is_of_lap(words.y, fragment)) {
+                if (size_in(words.x) != size || !has_label(words.y)) return false;
                 if (!(words.y & IN_PACKETS)) break;
                 if (has_packets && (first += PACKET_LOADS * 8 * threads) >= length) return true;
             }
             if (++polls == MOST_POLLS) return false;
         }
+        /* A thread checks only one word of a header, so that a warp asks for both at once. */
 #pragma unroll 1
-        for (int index = 0; index < fragments;) {
-            const volatile i64 *place = REACH(volatile i64, header(index), sizeof(Header));
-            const ulonglong2 words = {(u64)place[0], (u64)load_acquire(place + 1)};
-            if (has_come(words, index) ? !is_expected(words) : ++polls == MOST_POLLS) return false;
-            if (has_come(words, index)) move_slot<false>(index++);
-            else let_others_run();
+        for (int index = 0; index < fragments; index++) {
+            u64 word;
+            for (; !is_of_lap(word = load_acquire(REACH(volatile i64, header(index) + thread % 2 * 8, 8)), fragment + index); let_others_run())
+                if (++polls >= MOST_POLLS) return false;
+            if (thread % 2 ? !has_label(word) : size_in(word) != size) return false;
+            move_slot<false>(index);
         }
         return true;
     }
@@ -193,11 +190,12 @@ template <bool HAS_GROUP_FOR_EACH> struct ShortTransfers : Lane {
         }
         await_kernel_ahead();
         const unsigned state = threadIdx.x ? order.resumes : swap_state();
+        const Counts known = HAS_GROUP_FOR_EACH && own.fragments ? own.link_counts() : Counts{};
         for_each(true, [](const Mover &each) { each.move_array<true>(); });
-        bool may_send = !HAS_GROUP_FOR_EACH || !own.fragments || own.find_place();
+        bool may_send = !HAS_GROUP_FOR_EACH || !own.fragments || own.find_place(known);
         if (!HAS_GROUP_FOR_EACH) EACH_FROM_LAST(index, order.transfers) {
             Mover each = mover(stripes()[index], 0);
-            may_send &= !each.fragments || each.find_place();
+            may_send &= !each.fragments || each.find_place(each.link_counts());
             stripes()[index].fragment = each.fragment, stripes()[index].is_filling = each.is_filling;
         }
         is_taken = state != order.resumes;

@@ -15,7 +15,6 @@ from gpumpi._device.gpu import PieceList
 SLOTS, GRAIN, MOST_LANES = c_link.SLOTS, c_link.GRAIN, c_link.MOST_LANES
 _MOST_POLLED: int = 512  # headers
 _WARP: int = 32
-LEAST = 64
 # Of a fragment, what a warp moves with one batch of loads if that is strided, and what is worth a warp at all.
 _SMALLEST_UNIT: int = 2 * c_link.GRAIN
 _LARGEST_UNIT: int = 8 * c_link.GRAIN  # one batch of loads of contiguous bytes
@@ -327,7 +326,9 @@ class Table:
             transfers[own_send].stage = transfers[own_receive].stage
         self.shared_bytes, self.packet_sends = max(self.shared_bytes, nbytes), packet_sends
         # A second warp sends the header beside the packets. But warps that poll one line of the host's take turns.
-        group: int = 0 if self.polls_host else min(max(2 * words - 1, LEAST), c_link.LINK_THREADS // order.transfers)
+        group: int = (
+            0 if self.polls_host else min(max(2 * words - 1, 2 * _WARP), c_link.LINK_THREADS // order.transfers)
+        )
         order.group_bits = c_task.bit_length(max(group, _WARP)) - 1
         self.threads = min(order.transfers << order.group_bits, c_link.LINK_THREADS)
         return True

@@ -66,6 +66,11 @@ def test_sizes_around_a_batch_of_loads(queue, pairs):
         assert counts["queues", "packets"] == pairs * (size <= geometry_of(queue).packet_limit)
 
 
+def test_one_warp_polls_a_ring_on_the_host(queue):
+    assert pass_on(queue, geometry_of(queue).packet_limit)
+    assert (queue._queue.sequencer.table.threads == 2 * 32) == (queue.route(LEFT) == "shared")
+
+
 def test_the_limit_is_for_all_sends_of_a_launch(queue):
     half = geometry_of(queue).packet_limit // 2
     for extra, as_packets in [(0, 2), (1, 0)]:

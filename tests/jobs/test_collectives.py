@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tests import launching
+
 EVERY_KIND = """
     size, rank, counts = comm.size, comm.rank, support.Counts()
     inputs = numpy.random.default_rng(0).normal(size=(size, size * 5000))
@@ -272,3 +274,33 @@ def test_ranks_on_one_gpu_may_be_treated_as_apart(run, apart):
     """
     found = json.loads(run(program, ranks=3, env={"GPUMPI_APART": apart, "EMULATOR_MPS": 1}).stdout)
     assert found == [[[1, apart or not rank], [1, (rank > 0) == apart], True] for rank in range(3)]
+
+
+@pytest.mark.emulated
+@pytest.mark.skipif(not launching.is_hydra(), reason="only MPICH pretends nodes")
+def test_one_rank_of_each_node_votes_for_it(run):
+    """Each rank in turn, whether it leads or follows, is against, differs, and is late."""
+    program = """
+        from gpumpi._collectives.ordering import sequences
+        from gpumpi._p2p.peers import peers
+
+        def crossings():
+            return sum(peers.get(rank).messages_sent for rank in range(comm.size) if not peers.get(rank).same_node)
+
+        for odd in range(comm.size):
+            for kind, way in ("device", "shares"), ("host", "staged"):
+                array, counts = support.place(kind if comm.rank == odd else "device", numpy.ones(10)), support.Counts()
+                time.sleep(0.05 * (comm.rank == odd))
+                comm.Allreduce(MPI.IN_PLACE, array)
+                support.assert_holds(array, numpy.full(10, 7.0))
+                assert counts["collectives", way] == (comm.rank != odd or kind == "device")
+            with pytest.raises(ValueError, match="disagree"):
+                comm.Allreduce(MPI.IN_PLACE, cupy.ones(10 + (comm.rank == odd)))
+        comm.Barrier()
+        time.sleep(0.5)
+        before = crossings()
+        assert all(sequences.get(comm).agrees("test", 1) for _ in range(10))
+        report(crossings() - before)
+    """
+    env = launching.pretended_nodes(3) | {"GPUMPI_COLLECTIVES": "gpu"}
+    assert json.loads(run(program, "import pytest", ranks=7, env=env).stdout) == [20, 20, 20, 0, 0, 0, 0]

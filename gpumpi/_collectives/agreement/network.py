@@ -1,6 +1,9 @@
 # cython: language_level=3
 """Between nodes, a vote is a dissemination of control records, in which each step reaches twice as far.
 
+Only the first rank of each node takes part in that, for its *followers*: it asks them before, and tells them afterwards.
+The team's first vote carries every rank's number for it, and there each rank stands for itself.
+
 A rank that gives its call to the library sends nothing, so that a program without device arrays pays nothing. Its
 progress thread vetoes the records that come for a call which it has counted. A rank that gets a veto passes it to those
 that send to it. Every row of ranks that are in favour ends at one that is not, so the veto reaches them all.
@@ -23,6 +26,9 @@ from gpumpi._p2p.record import Record
 _control: Control = control
 _inbox: ControlInbox = control_inbox
 _registry: Registry = registry
+# The steps of a vote, beside those of the dissemination, which go by their reach.
+_WITHIN_NODE: int = 0
+_OUTCOME: int = -1
 
 
 def _post(kind: int, name: int, number: int, peer: Peer, where: int, offset: int, length: int) -> None:
@@ -36,7 +42,7 @@ class Mail:
     """What has come for one call."""
 
     line: int  # this rank's; 0 if it has none
-    steps: dict[int, tuple[int, int]]
+    steps: dict[int, list[int]]  # the least and the greatest vote of each record
     members: dict[int, int]
     senders: list[Peer]
     is_vetoed: bool
@@ -47,50 +53,80 @@ class Mail:
 
 
 class NetworkAgreement(Agreement):
-    reach: int  # of the step whose record it waits for
+    leaders: list[int]
+    place: int  # among those, of this rank or its leader
+    followers: list[int]
+    reach: int  # the step whose records it waits for
     least: int
     most: int
     result: int
     introduced: bool  # until then, a vote carries the teams' numbers too
 
+    def __init__(self, team: Team, line: int) -> None:
+        Agreement.__init__(self, team, line)
+        self.leaders, self.place, self.followers = team.everyone, team.rank, []
+
     def cast(self, vote: int) -> None:
         Agreement.cast(self, vote)
-        self.reach, self.least, self.most, self.result = 1, self.vote, self.vote, c_block.DECLINED
+        self.least, self.most, self.result = self.vote, self.vote, c_block.DECLINED
         if self.is_possible:
             mail: Mail = _votes.mail_for(self.name, self.number, self.line)
             mail.agreement, mail.members[self.team.rank], self.result = (self, self.team.number, c_block.UNDECIDED)
-            self._send(mail)
+            leads: bool = self.leaders[self.place] == self.team.rank
+            self.reach = _WITHIN_NODE if leads else _OUTCOME
+            self._tell(c_wire.VOTE, self.followers if leads else [self.leaders[self.place]], _WITHIN_NODE)
+            if leads and not self.followers:
+                self._step(mail)
             _control.flush()
 
-    def _peer(self, distance: int) -> Peer:
-        return peers.get(self.team.world_ranks[(self.team.rank + distance) % self.team.size])
+    def _tell(self, kind: int, ranks: list[int], step: int) -> None:
+        for rank in ranks:
+            _post(kind, self.name, self.number, peers.get(self.team.world_ranks[rank]), step, self.least, self.most)
 
-    def _send(self, mail: Mail) -> None:
-        if self.reach >= self.team.size:
+    def _leader(self, distance: int) -> int:
+        return self.leaders[(self.place + distance) % len(self.leaders)]
+
+    def _step(self, mail: Mail) -> None:
+        self.reach = max(2 * self.reach, 1)
+        if self.reach >= len(self.leaders):
             return
-        peer: Peer = self._peer(self.reach)
+        peer: Peer = peers.get(self.team.world_ranks[self._leader(self.reach)])
         for behind in range(0 if self.introduced else min(self.reach, self.team.size - self.reach)):
-            rank = (self.team.rank - behind) % self.team.size
+            rank = self._leader(-behind)
             _post(c_wire.MEMBER, self.name, self.number, peer, rank, mail.members[rank], 0)
         _post(c_wire.VOTE, self.name, self.number, peer, self.reach, self.least, self.most)
+
+    def _pass_veto_on(self) -> None:
+        distance: int = 1
+        self._tell(c_wire.VETO, self.followers, 0)
+        while self.reach != _OUTCOME and distance < len(self.leaders):
+            self._tell(c_wire.VETO, [self._leader(-distance)], 0)
+            distance *= 2
+
+    def _introduce(self, mail: Mail) -> None:
+        team: Team = self.team
+        node: list[int] = team.neighbours(team.rank)
+        team.numbers, self.introduced = [mail.members[rank] for rank in team.everyone], True
+        self.leaders = [each[0] for each in team.nodes()]
+        self.place, self.followers = self.leaders.index(node[0]), node[1:] if node[0] == team.rank else []
 
     def advance(self, mail: Mail) -> bool:
         """Returns whether the vote is over."""
         if mail.is_vetoed:
-            self.reach = 1
-            while self.reach < self.team.size:
-                _post(c_wire.VETO, self.name, self.number, self._peer(-self.reach), 0, 0, 0)
-                self.reach *= 2
+            self._pass_veto_on()
             self.result = c_block.DECLINED
             return True
-        while self.reach in mail.steps:
-            least, most = mail.steps[self.reach]
-            self.least, self.most, self.reach = min(self.least, least), max(self.most, most), 2 * self.reach
-            self._send(mail)
-        if self.reach < self.team.size:
-            return False
+        while self.reach < len(self.leaders):
+            votes: list[int] | None = mail.steps.get(self.reach)
+            if votes is None or (self.reach == _WITHIN_NODE and len(votes) < 2 * len(self.followers)):
+                return False
+            self.least, self.most = min(self.least, min(votes)), max(self.most, max(votes))
+            if self.reach == _OUTCOME:
+                break
+            self._step(mail)
+        self._tell(c_wire.VOTE, self.followers, _OUTCOME)
         if not self.introduced:
-            self.team.numbers, self.introduced = [mail.members[rank] for rank in self.team.everyone], True
+            self._introduce(mail)
         self.result = c_block.AGREED if self.least == self.most else c_block.MISMATCHED
         return True
 
@@ -168,7 +204,7 @@ class Inbox(Listener):
         elif record.fields.kind == c_wire.MEMBER:
             mail.members[record.fields.where] = record.fields.offset
         else:
-            mail.steps[record.fields.where] = record.fields.offset, record.fields.length
+            mail.steps.setdefault(record.fields.where, []).extend((record.fields.offset, record.fields.length))
             mail.senders.append(sender)
 
 

@@ -144,7 +144,7 @@ def test_any_rank_can_load_the_pickle_again(comm, boxed):
     data = comm.bcast(data, 1)
     for loaded in pickle.loads(data), pickle.loads(data):
         assert_holds(loaded[0] if boxed else loaded, pattern(100))
-    assert counts["copies", "bytes_from_host"] == 200 and not gpumpi.stats()["objects"]["held"]
+    assert counts["copies", "bytes_from_host"] == 200 and not counts["objects", "sent"]
 
 
 @pytest.mark.gpu

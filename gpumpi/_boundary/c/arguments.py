@@ -39,7 +39,7 @@ class LeftToLibrary(Exception):
 
 
 def _as_handle(word: int) -> int:
-    return word & 0xFFFFFFFF if _HANDLE_SIZE == 4 else word
+    return cython.cast(cython.uint, word) if _HANDLE_SIZE == 4 else word
 
 
 def _handle_at(address: int) -> int:

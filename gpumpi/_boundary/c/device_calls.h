@@ -4,10 +4,12 @@
 
 enum { MEMORY_TYPE = 2, ON_DEVICE = 2, NOT_INITIALIZED = 3, DEINITIALIZED = 4 }; /* of CUDA */
 
+extern void *__curbrk; /* the end of the heap, for which `sbrk` makes a system call once UCX has replaced it */
+
 /* Managed memory counts too, since kernels may be using it. */
 static inline int is_on_device(i64 address) {
     /* Asking the driver takes as long as a small message does. MPI's special addresses lie around 0. */
-    if ((unsigned long long)address + 1 < 4096 || (address >= boundary.heap && address < (i64)sbrk(0))) return 0;
+    if ((unsigned long long)address + 1 < 4096 || (address >= boundary.heap && address < (i64)__curbrk)) return 0;
     int which = MEMORY_TYPE;
     i64 type = 0;
     void *value = &type;

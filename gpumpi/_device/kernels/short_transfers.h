@@ -143,6 +143,10 @@ struct Mover : Stripe {
     }
 };
 
+/* Where the compiler knows the table for the kernel's argument, it reads it through the constant cache, which is cold at each
+ * launch. That suits a few lines. Ordinary loads have any number of misses in flight. */
+enum { MOST_READ_AS_CONSTANTS = 2 };
+
 enum Progress { NOTHING_SENT, ALL_SENT, FINISHED };
 
 template <bool HAS_GROUP_FOR_EACH> struct ShortTransfers : Lane {
@@ -168,8 +172,9 @@ template <bool HAS_GROUP_FOR_EACH> struct ShortTransfers : Lane {
         return stripe;
     }
 
-    /* The kernel's argument is read more quickly where the compiler knows it for that. */
-    METHOD Stripe describe(int index) const { return order.table ? describe(links, index) : describe((const LinkEnd *)order.words, index); }
+    METHOD Stripe describe(int index) const {
+        return order.table || order.transfers > MOST_READ_AS_CONSTANTS ? describe(links, index) : describe((const LinkEnd *)order.words, index);
+    }
 
     METHOD Mover mover(const Stripe &stripe, int item) const { return {stripe, item & (1 << order.group_bits) - 1, 1 << order.group_bits}; }
 

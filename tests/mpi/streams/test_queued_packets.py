@@ -66,6 +66,15 @@ def test_sizes_around_a_batch_of_loads(queue, pairs):
         assert counts["queues", "packets"] == pairs * (size <= geometry_of(queue).packet_limit)
 
 
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_transfers_around_the_most_that_are_read_as_constants(queue, count):
+    sources, targets, counts = device(pattern((count, 50), RANK)), blank((count, 50)), Counts()
+    MPI.Request.Waitall([queue.Isend(row, RIGHT) for row in sources])
+    MPI.Request.Waitall([queue.Irecv(row, LEFT) for row in targets])
+    check(queue, targets, pattern((count, 50), LEFT))
+    assert counts["queues", "packets"] == count
+
+
 def test_one_warp_polls_a_ring_on_the_host(queue):
     assert pass_on(queue, geometry_of(queue).packet_limit)
     assert (queue._queue.sequencer.table.threads == 2 * 32) == (queue.route(LEFT) == "shared")

@@ -16,6 +16,7 @@ from mpi4py import MPI
 from gpumpi._base.counters import counters
 from gpumpi._base.settings import SettingError, settings
 from gpumpi._collectives.agreement.network import votes
+from gpumpi._collectives.algorithms.nccl import cliques
 from gpumpi._collectives.ordering import sequences
 from gpumpi._copying.copier import copiers
 from gpumpi._core.background import Background
@@ -202,6 +203,8 @@ class Runtime:
         self.failure = queues.close_all(self.aborting)
         if self.thread is not None:
             self.thread.stop()
+        if self.aborting:
+            cliques.close(True)
         progress.enter()
         try:
             if not self.aborting:
@@ -233,6 +236,8 @@ class Runtime:
             # Until every rank is here, one of them may still need this one's half of a transfer.
             self.wait_for(self.private.Ibarrier())
             sequences.close()
+            cliques.look_after()
+            cliques.close(False)
         else:
             while poller.transfers.first is not None:
                 progress.step()

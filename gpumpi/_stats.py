@@ -57,6 +57,7 @@ def stats() -> dict[str, Any]:
             "launches": counters.queue_launches,
             "overlapped": counters.overlapped_launches,
             "borrowed": counters.borrowed_allocations,
+            "nccl": counters.queued_by_nccl,
         },
         "spills": counters.spills,
         "mappings": {"open": mappings.open_count, "opened": counters.mappings_opened, "hits": counters.mapping_hits},

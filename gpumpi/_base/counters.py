@@ -39,6 +39,7 @@ class Counters:
     queue_links: dict[str, int]
     queue_launches: int
     overlapped_launches: int
+    queued_by_nccl: int
     borrowed_allocations: int
     meter: Any  # local to each thread. None unless the job's calls are being timed for its report.
 
@@ -48,7 +49,7 @@ class Counters:
         self.queue_links = dict.fromkeys(("p2p", "shared", "proxy", "self"), 0)
         self.fallbacks = {}
         self.collectives = dict.fromkeys(
-            ("staged", "aware", "fan_out", "p2p", "exchange", "rails", "shares", "mapped", "host"), 0
+            ("staged", "aware", "fan_out", "p2p", "exchange", "rails", "shares", "mapped", "host", "nccl"), 0
         )
         self.left_to_library = {}
 

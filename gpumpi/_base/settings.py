@@ -53,7 +53,7 @@ def parse_switch(text: str) -> bool:
     return text.lower() in ("1", "on", "yes", "true")
 
 
-def parse_awareness(text: str) -> bool | None:
+def parse_override(text: str) -> bool | None:
     try:
         return None if text.lower() == "auto" else parse_switch(text)
     except ValueError:
@@ -94,6 +94,7 @@ class Settings:
     report: bool = False
     standby: bool = True
     collectives: str = "auto"
+    nccl: bool | None = None
 
 
 PARSERS: dict[str, Callable[[str], Any]] = {
@@ -107,13 +108,14 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "GPUMPI_APART": parse_switch,
     "GPUMPI_SWITCHES": parse_switch,
     "GPUMPI_REGISTER": parse_switch,
-    "GPUMPI_CUDA_AWARE": parse_awareness,
+    "GPUMPI_CUDA_AWARE": parse_override,
     "GPUMPI_PROFILE": str,
     "GPUMPI_STALL_WARNING": parse_seconds,
     "GPUMPI_NVTX": parse_switch,
     "GPUMPI_REPORT": parse_switch,
     "GPUMPI_STANDBY": parse_switch,
     "GPUMPI_COLLECTIVES": parse_collectives,
+    "GPUMPI_NCCL": parse_override,
 }
 
 

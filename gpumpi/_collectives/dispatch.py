@@ -11,8 +11,10 @@ from mpi4py import MPI
 from gpumpi._base.counters import Counters, counters
 from gpumpi._base.settings import settings
 from gpumpi._buffers.argument import Argument
+from gpumpi._buffers.buffer import Buffer
 from gpumpi._collectives.algorithms import select
 from gpumpi._collectives.algorithms.exports import Exporter, exporter
+from gpumpi._collectives.algorithms.nccl import Cliques, NcclCall, cliques, group_of, limit_for, nccl_call
 from gpumpi._collectives.arguments import Arguments, new_arguments
 from gpumpi._collectives.deferred import Deferred
 from gpumpi._collectives.execution import Execution, failure_of, note_absence
@@ -33,6 +35,7 @@ from gpumpi._p2p.matching import Communicator, Communicators, communicators
 from gpumpi._p2p.neighbours import neighbours
 from gpumpi._staging.call import StagedCall
 
+_cliques: Cliques = cliques
 _communicators: Communicators = communicators
 _completion: Completion = completion
 _counters: Counters = counters
@@ -73,6 +76,8 @@ class Dispatch:
     arguments: Arguments
     plan: Plan
     reason: str | None  # why it does not run on the GPU
+    nccl: NcclCall | None
+    wish: int  # for NCCL, if this rank can give it the call
     staged: StagedCall | None
     has_agreed: bool  # or has told the others of its failure
 
@@ -112,11 +117,31 @@ class Dispatch:
             and _suits_library(self.arguments.received, self.communicator)
         )
 
+    def _wishes_for_nccl(self) -> bool:
+        """MPI promises no order of nonblocking calls between communicators, so NCCL gets none."""
+        sequence: Sequence = self.sequence
+        team: Team = sequence.team
+        self.nccl = nccl_call(self.arguments, team.rank, limit_for(team.spans_nodes, team.size))
+        if self.nccl is not None and not self.nccl.packs and not self.nccl.unpacks:
+            sequence.group = sequence.group or group_of(team.world_ranks)
+            self.wish = _cliques.wish(sequence.group, self.nccl.either().gpu)
+        return self.wish != 0
+
+    def _await_stream(self, buffer: Buffer | None) -> None:
+        """Before the vote, so that no kernel of NCCL's has to wait for a rank's other work."""
+        try:
+            if buffer is not None:
+                _copies.complete(_copies.watch_stream(buffer))
+        except (DeviceError, MemoryError):  # gpumpi's own ways tell all ranks of that
+            self.wish = 0
+
     def _obstacle(self) -> str | None:
         if _ALWAYS_STAGED:
             return "GPUMPI_COLLECTIVES is staged"
         if self.sequence.agreement is None or not _sequences.active:
             return _job.no_tokens_reason or "the communicator has no name that its ranks share"
+        if self.signature.blocking and self._wishes_for_nccl():
+            return None
         if self.sequence.node is not None and _exporter.has_ways():
             return None
         if (
@@ -134,7 +159,7 @@ class Dispatch:
 
     def _vote(self, vote: int) -> bool:
         """With the engine locked."""
-        outcome: int = self.sequence.vote(self.signature.name, vote)
+        outcome: int = self.sequence.vote(self.signature.name, vote, self.wish)
         self.has_agreed = outcome != c_block.DECLINED
         if outcome == c_block.DECLINED:
             self.reason = _DECLINED
@@ -151,6 +176,14 @@ class Dispatch:
             _counters.collectives["aware" if staged.hands_over else "staged"] += not self.signature.persistent
         return staged
 
+    def _run_by_nccl(self) -> bool:
+        """It is called with the engine locked, and other threads get their turns meanwhile."""
+        _progress.leave()
+        try:
+            return self.nccl is not None and _cliques.run(self.nccl, self.sequence.group, self.sequence.wish, self.plan)
+        finally:
+            _progress.enter()
+
     def _run_on_gpu(self) -> bool:
         """False if the vote is declined."""
         sequence: Sequence = self.sequence
@@ -161,8 +194,16 @@ class Dispatch:
         )
         _progress.enter()
         try:
+            if self.wish and self.nccl is not None:
+                self._await_stream(self.nccl.source)
+                if self.nccl.target is not None and (
+                    self.nccl.source is None or self.nccl.source.stream != self.nccl.target.stream
+                ):
+                    self._await_stream(self.nccl.target)
             if not self._vote(self.plan.digest()):
                 return False
+            if sequence.wish and self._run_by_nccl():
+                return True
             execution.begin()
             if sequence.running or self.plan.has_per_thread_stream():
                 execution.watch_streams()

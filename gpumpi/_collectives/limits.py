@@ -1,9 +1,10 @@
 # cython: language_level=3
 """The limits at which a collective changes its way."""
 
-from gpumpi._base.settings import KIB, MIB
+from gpumpi._base.settings import KIB, MIB, settings
+from gpumpi._device.nccl import has_fast_network
 from gpumpi._p2p.selection import selector
-from gpumpi._selector.profile import BUILT_IN
+from gpumpi._selector.profile import ANY_SIZE, BUILT_IN
 
 
 class Limits:
@@ -17,12 +18,25 @@ class Limits:
     narrow: int  # between nodes, an array up to this size takes one rail
     own_message: int  # from this size on, a block is not joined with others
     turns: int  # the peers with which an `Alltoall` has messages under way
+    # Above the next two, NCCL takes a call. All ranks have the same.
+    nccl_between_nodes: int
+    nccl_within_node: int
+    nccl_is_forced: bool
     profile: object  # that the first two are from
 
     def __init__(self) -> None:
         self.scratch, self.staged = 32 * MIB, (BUILT_IN.collectives | selector.profile.collectives)["staged"]
         self.narrow, self.own_message, self.turns = 32 * KIB, 512 * KIB, 32
+        self.nccl_between_nodes = self.nccl_within_node = ANY_SIZE
         self.load()
+
+    def wanted_for_nccl(self) -> list[int]:
+        """This rank's two sizes, of which the ranks' highest apply."""
+        sizes = BUILT_IN.collectives | selector.profile.collectives
+        if settings.nccl is not None:
+            return [0 if settings.nccl else ANY_SIZE] * 2
+        pays: bool = "nccl_between_nodes" in selector.profile.collectives or has_fast_network()
+        return [sizes["nccl_between_nodes"] if pays else ANY_SIZE, sizes["nccl_within_node"]]
 
     def load(self) -> None:
         """Again when a profile has turned out to be for another GPU."""

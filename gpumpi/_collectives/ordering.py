@@ -62,6 +62,9 @@ class Sequence:
     running: list[Entry]  # they run one after the other, so that they need the memory of one
     voting: str | None  # the blocking call that waits for its vote
     interrupted: bool  # in that wait, so the same call must come next
+    group: int  # names its ranks, once NCCL has asked
+    wish: int  # for a way that needs all ranks' consent, in the latest vote; 0 if they have differed in it
+    without_wish: int  # the open vote, until it has been cast again
     listed: bool
     retired: bool
     moves: int
@@ -78,7 +81,7 @@ class Sequence:
         else:
             self.agreement = NetworkAgreement(team, line)
 
-    def cast(self, vote: int) -> bool:
+    def cast(self, vote: int, wish: int = 0) -> bool:
         """For the oldest undecided call. False if that is declined already."""
         self.moves += 1
         if self.interrupted:
@@ -86,21 +89,28 @@ class Sequence:
         elif c_registry.line_at(self.line).prepaid:
             return False
         else:
-            cython.cast(Agreement, self.agreement).cast(vote)
+            self.wish, self.without_wish = wish, vote
+            cython.cast(Agreement, self.agreement).cast(
+                c_registry.mixed(vote, wish) + c_registry.LEAST_DIGEST if wish else vote
+            )
         return True
 
     def outcome(self) -> int:
         """A declined call goes to the library next, whose wrapper must not count it again."""
         outcome: int = cython.cast(Agreement, self.agreement).outcome()
+        if outcome == c_block.MISMATCHED and self.without_wish:  # perhaps only in their wishes, which any may have had
+            cython.cast(Agreement, self.agreement).cast(self.without_wish)
+            self.wish = self.without_wish = 0
+            return c_block.UNDECIDED
         c_registry.line_at(self.line).prepaid = outcome == c_block.DECLINED
         return outcome
 
-    def vote(self, name: str, vote: int) -> int:
+    def vote(self, name: str, vote: int, wish: int = 0) -> int:
         """For a blocking call, with the engine locked."""
         outcome: int
         while self.undecided:  # not by `settle`: under a lock that is taken twice, no other thread gets its turn
             _progress.step()
-        if not self.cast(vote):
+        if not self.cast(vote, wish):
             return c_block.DECLINED
         self.voting, _progress.idle_rounds = name, 0
         try:
@@ -231,9 +241,11 @@ class Sequences(Source):
         """Collective, at the start."""
         nodes = np.empty(private.size, np.int64)
         private.Allgather(np.array([_job.node_ranks[0]], np.int64), nodes)
-        facts = np.array([settings.collectives == "staged", limits.staged * (settings.collectives != "gpu")], np.int64)
+        staging = [settings.collectives == "staged", limits.staged * (settings.collectives != "gpu")]
+        facts = np.array([*staging, settings.nccl is True, *[-size for size in limits.wanted_for_nccl()]], np.int64)
         private.Allreduce(MPI.IN_PLACE, facts, MPI.MIN)
         self.node_of, self.active, limits.staged = nodes.tolist(), not facts[0], int(facts[1])
+        limits.nccl_is_forced, limits.nccl_between_nodes, limits.nccl_within_node = abs(facts[2:]).tolist()
         if self.active:
             open_lines()
             _registry.tables.is_asked = _job.spans_nodes or not peers.get(_job.rank).ring

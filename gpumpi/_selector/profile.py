@@ -14,7 +14,7 @@ from gpumpi._base.settings import PROTOCOL_NAMES, SettingError, parse_chunk_size
 
 VERSION = 1
 ROUTES = ("turns", "side", "node", "host", "network")
-THRESHOLDS = ("host_in_turns", "host_side_by_side", "staged")
+THRESHOLDS = ("host_in_turns", "host_side_by_side", "staged", "nccl_between_nodes", "nccl_within_node")
 ANY_SIZE = 1 << 62
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class Profile:
     routes: dict[str, BySize[tuple[str, ...]]] = field(default_factory=dict)
     chunks: dict[str, BySize[int]] = field(default_factory=dict)
     hardware: dict[str, str] = field(default_factory=dict)
-    collectives: dict[str, int] = field(default_factory=dict)  # the size up to which each of THRESHOLDS applies
+    collectives: dict[str, int] = field(default_factory=dict)  # the size at which each of THRESHOLDS lies
 
 
 def default_path() -> Path:
@@ -93,7 +93,7 @@ def parse_chunks(rows: Any, where: str) -> BySize[int]:
 
 def parse_threshold(size: object, where: str) -> int:
     try:
-        return parse_size(str(size))
+        return ANY_SIZE if str(size).strip().lower() == "never" else parse_size(str(size))
     except ValueError as error:
         raise ValueError(f"{where}: {size!r}: {error}") from None
 
@@ -150,6 +150,10 @@ def format_size(size: int) -> str:
     return "any" if size == ANY_SIZE else f"{count}{unit}"
 
 
+def format_threshold(size: int) -> str:
+    return "never" if size == ANY_SIZE else format_size(size)
+
+
 def dump(profile: Profile) -> str:
     """JSON's strings and arrays are TOML's too."""
     lines = [f"version = {VERSION}", "", "[hardware]"]
@@ -164,7 +168,7 @@ def dump(profile: Profile) -> str:
         lines += [
             "",
             "[collectives]",
-            *(f'{name} = "{format_size(size)}"' for name, size in profile.collectives.items()),
+            *(f'{name} = "{format_threshold(size)}"' for name, size in profile.collectives.items()),
         ]
     return "\n".join(lines) + "\n"
 

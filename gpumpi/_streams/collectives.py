@@ -12,11 +12,13 @@ from mpi4py import MPI
 
 from gpumpi._buffers.argument import Argument
 from gpumpi._buffers.buffer import Buffer
+from gpumpi._collectives.algorithms.nccl import NcclCall, nccl_call
 from gpumpi._collectives.arguments import Arguments, name_counts_on_device, new_arguments
 from gpumpi._collectives.elements import ELEMENTS
 from gpumpi._collectives.signatures import Signature
 from gpumpi._streams.algorithms import Algorithms, Meeting, meetings_along
 from gpumpi._streams.call import QueueCall, with_known_stream
+from gpumpi._streams.nccl import QueueNccl
 from gpumpi._streams.sequencer import Sequencer
 from gpumpi._streams.status import COLLECTIVES
 
@@ -62,14 +64,15 @@ def _codes(arguments: Arguments) -> tuple[int, int]:
 class Collectives:
     call: QueueCall
     algorithms: Algorithms
+    nccl: QueueNccl
     rank: int
     size: int
     edges: Any  # as in `Arguments`, or None without a topology
     neighbours: list[Meeting]
 
-    def __init__(self, call: QueueCall, sequencer: Sequencer, edges: Any) -> None:
+    def __init__(self, call: QueueCall, sequencer: Sequencer, nccl: QueueNccl, edges: Any) -> None:
         self.call, self.algorithms, self.rank, self.size = call, Algorithms(sequencer), sequencer.rank, sequencer.size
-        self.edges = edges
+        self.nccl, self.edges = nccl, edges
         if edges is not None:
             self.neighbours = meetings_along(self.rank, self.size, edges[0], edges[1], edges[2])
 
@@ -94,6 +97,15 @@ class Collectives:
         is_known: bool = sequencer.history >= 0 and not sequencer.tail.capture
         sequencer.history = c_registry.mixed(sequencer.history, self.algorithms.tag) if is_known else -1
         self.call.leave(sequencer, arrays)
+
+    def _by_nccl(self, sequencer: Sequencer, call: NcclCall) -> None:
+        """A barrier comes first, as a vote does. It finds mismatches, moves pending requests, and reports a stall."""
+        self.algorithms.begin(call.role, call.digest(), _NO_REDUCTION[0], _NO_REDUCTION[1], False, False)
+        self.call.enter(sequencer)
+        if self.nccl.is_guarded:
+            nothing: Buffer = self.call.describe([None, MPI.BYTE], False)
+            self.algorithms.allreduce(nothing, nothing)
+        self.nccl.launch(call)
 
     def _reduce(self, sequencer: Sequencer, arguments: Arguments) -> None:
         role: int = arguments.signature.role
@@ -193,7 +205,10 @@ class Collectives:
             arguments.read(self.rank, self.size, False, None)
             self._admit(arguments.received)
             self._admit(arguments.sent)
-            if signature.role == c_roles.BCAST:
+            by_nccl: NcclCall | None = nccl_call(arguments, self.rank, self.nccl.limit)
+            if by_nccl is not None:
+                self._by_nccl(sequencer, by_nccl)
+            elif signature.role == c_roles.BCAST:
                 buffer: Buffer = _given(arguments.sent or arguments.received).all_blocks()
                 self._enter(sequencer, arguments, False)
                 self.algorithms.bcast(buffer, arguments.root)

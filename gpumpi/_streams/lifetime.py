@@ -23,6 +23,7 @@ from gpumpi._device.gpu import gpus
 from gpumpi._device.ordering import Ordering
 from gpumpi._memory.disposal import disposal
 from gpumpi._streams.call import QueueCall
+from gpumpi._streams.nccl import QueueNccl
 from gpumpi._streams.routes import Routes, first_failure
 from gpumpi._streams.sequencer import Sequencer
 from gpumpi._streams.status import CLOSED, GIVEN_UP, OUT_OF_STEP, RANK_FAILED, QueueError, Status, describe_tag, name_of
@@ -114,6 +115,7 @@ class Queue:
         if self.sequencer.takes_turns:
             self.sequencer.takes_turns, self.ordering.early = self.has_stream_waits(), False
         self.call = QueueCall(self.sequencer, stream)
+        self.nccl = QueueNccl(self.sequencer, self.comm)
         waiting_kernels.add(self.sequencer)
         queues.live.append(self)
 
@@ -176,6 +178,7 @@ class Queue:
             self.tell_of_disagreement()
             if not self.is_closing and self.routes.proxy is not None and (reason := self.routes.proxy.heard_abort()):
                 self.status.abort(reason)
+            self.nccl.follow_abort()
 
     def tell_of_disagreement(self) -> None:
         """The kernel has stopped, and ranks that have seen nothing wrong wait for it."""
@@ -212,6 +215,7 @@ class Queue:
             if not self.is_closing:
                 self.aborter = self.aborter or threading.current_thread()
                 self.sequencer.abort(reason)
+                self.nccl.follow_abort()
 
     def activity(self, before: tuple[Any, int]) -> int:
         waits, pulse = self.status.waits(), self.status.pulse()
@@ -235,9 +239,9 @@ class Queue:
                 self.vote = self.comm.Iallreduce(MPI.IN_PLACE, facts, MPI.MAX), facts
             yield from until(self.vote[0].Test)
             (worst, highest, negated_lowest), self.vote = self.vote[1], None
+            if 0 <= -negated_lowest < highest and (worst == IDLE or self.nccl.abandon_unguarded()):
+                self.failure = self.failure or QueueError(MPI.ERR_OTHER, DIFFERENT_CALLS)
             if worst == IDLE:
-                if 0 <= -negated_lowest < highest:
-                    self.failure = self.failure or QueueError(MPI.ERR_OTHER, DIFFERENT_CALLS)
                 return
             self.quiet_pauses = 0 if worst == MOVING else self.quiet_pauses + (worst == STUCK)
             resumes_at = time.monotonic() + LONGEST_PAUSE * (worst != MOVING)
@@ -280,6 +284,7 @@ class Queue:
             yield from self.finish_calls()
         with self.lock:
             self.is_closing = True
+            self.nccl.close()
         self.status.abort(CLOSED)
         yield from until(lambda: self.sequencer.is_idle() or queues.has_other_waits(self))
         if self.routes.proxy is not None:

@@ -1,4 +1,4 @@
-"""An emulated GPU: a stand-in ``libcuda.so.1`` and a stand-in CuPy, on which the unchanged product runs.
+"""An emulated GPU: stand-ins for ``libcuda.so.1``, NCCL and CuPy, on which the unchanged product runs.
 
 ``python -m tests.emulator mpiexec -n 2 python app.py`` runs a command on it. These variables shape it:
 
@@ -14,6 +14,7 @@ EMULATOR_MIG               0        1: with EMULATOR_OWN_GPUS, the GPUs are slic
 EMULATOR_TOUCHABLE         0        1: the host can touch device memory, so any MPI passes for a CUDA-aware one
 EMULATOR_MEMORY            8 GiB    bytes of device memory
 EMULATOR_DRIVER_VERSION    13000    what cuDriverGetVersion says
+EMULATOR_NCCL_VERSION      23207    what ncclGetVersion says
 EMULATOR_SEED              0        seeds the order in which streams advance
 EMULATOR_LATENESS_US       40       the longest pause that the worker takes before it runs queued work
 EMULATOR_STANDBY_US        2000     how long the standby kernel waits; if negative, it also misses every order
@@ -51,11 +52,15 @@ def build():
             partial = folder / "partial"
             main = HERE / "native" / "driver.cpp"
             subprocess.run([*COMPILE, *LINK, "-I", KERNEL_FOLDER, main, "-o", partial], check=True)
+            (wheel := folder / "nvidia" / "nccl" / "lib").mkdir(parents=True, exist_ok=True)
+            (wheel / "libnccl.so.2").unlink(missing_ok=True)
+            (wheel / "libnccl.so.2").symlink_to("../../../libcuda.so.1")
             partial.rename(folder / "libcuda.so.1")
     return folder
 
 
 def environment():
     """The variables that put a new process on the emulated device."""
-    first = {"LD_LIBRARY_PATH": build(), "PYTHONPATH": HERE / "site"}
+    folder = build()
+    first = {"LD_LIBRARY_PATH": folder, "PYTHONPATH": f"{HERE / 'site'}{os.pathsep}{folder}"}
     return {name: os.pathsep.join(filter(None, [str(path), os.environ.get(name)])) for name, path in first.items()}

@@ -1,5 +1,7 @@
 """Fixtures for tests that run on every rank. gpumpi is imported late, so that collecting starts no MPI."""
 
+import os
+
 import pytest
 
 PROTOCOLS = ["eager", "staged", "shared", "p2p", "aware"]
@@ -60,6 +62,25 @@ def protocol(request):
         pytest.skip(f"{request.param} is not allowed, or the library is not CUDA-aware")
     with forcing(request.param, chunk_size=support.CHUNK):
         yield request.param
+
+
+@pytest.fixture
+def nccl(world, monkeypatch):
+    """Forces NCCL, which has then started on all ranks."""
+    import gpumpi
+    from gpumpi._collectives.limits import limits
+    from gpumpi._collectives.ordering import sequences
+    from tests.mpi import support
+
+    if not sequences.active or world.size == 1:
+        pytest.skip("needs several ranks that vote")
+    for name, value in {"nccl_between_nodes": 0, "nccl_within_node": 0, "nccl_is_forced": True}.items():
+        monkeypatch.setattr(limits, name, value)
+    counts = support.Counts()
+    world.Bcast(support.blank(16))
+    if not counts["collectives", "nccl"]:
+        assert not support.EMULATED or "EMULATOR_FAIL" in os.environ, gpumpi.stats()["fallbacks"]
+        pytest.skip(f"NCCL has not started: {gpumpi.stats()['fallbacks']}")
 
 
 @pytest.fixture

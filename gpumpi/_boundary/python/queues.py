@@ -49,7 +49,7 @@ class StreamQueue(object):  # noqa: UP004  (the base keeps it from becoming an e
     def __init__(self, queue: Queue, edges: Any = None) -> None:
         self._queue, self.rank, self.size = queue, queue.sequencer.rank, queue.sequencer.size
         self._messages = Messages(queue.call, self.size)
-        self._collectives = Collectives(queue.call, queue.sequencer, edges)
+        self._collectives = Collectives(queue.call, queue.sequencer, queue.nccl, edges)
 
     def Get_rank(self) -> int:
         return self.rank

@@ -2,6 +2,7 @@
 #include "copies.h"
 #include "graphs.h"
 #include "links.h"
+#include "nccl.h"
 
 struct Failure {
     std::string name;  // "*" stands for every call
@@ -82,6 +83,7 @@ template <typename... Arguments, void (*function)(Arguments...), int line> struc
 #define ENTRY_AS(name, function, since, need) Wrapper<function, __COUNTER__>::entry(#name, since, need)
 #define ENTRY(name) ENTRY_AS(name, name, 0, INIT)
 #define EARLY(name) ENTRY_AS(name, name, 0, NOTHING)
+#define NCCL_ENTRY(name) ENTRY_AS(name, nccl::name, 0, NOTHING),
 
 static const auto &entries = *new std::vector<Entry>{
     EARLY(cuInit), EARLY(cuDriverGetVersion), EARLY(cuGetErrorName), EARLY(cuGetErrorString),
@@ -126,6 +128,8 @@ static const auto &entries = *new std::vector<Entry>{
 
     ENTRY(emulatorCopy), ENTRY(emulatorGate), EARLY(emulatorLimitMemory),
     EARLY(emulatorFail), EARLY(emulatorCalls), EARLY(emulatorInjected),
+
+    EACH_NCCL_FUNCTION(NCCL_ENTRY) NCCL_ENTRY(ncclCommInitRank)
 };
 
 [[maybe_unused]] static const bool failures_read = [] {
@@ -159,6 +163,18 @@ EXPORT int cuGetProcAddress_v2(const char *name, void **function, int version, u
 EXPORT int cuGetProcAddress(const char *name, void **function, int version, uint64_t flags) {
     cuGetProcAddress_v2(name, function, version, flags, nullptr);
     return *function ? 0 : NOT_FOUND;
+}
+
+// The same library stands in for libnccl.so.2, whose functions are found by their symbols.
+#define NCCL_SYMBOL(name)                                                                                        \
+    EXPORT int name(i64 a, i64 b, i64 c, i64 d, i64 e, i64 f, i64 g, i64 h) {                                    \
+        return ((int (*)(i64, i64, i64, i64, i64, i64, i64, i64))look_up(#name, 0)->watched)(a, b, c, d, e, f, g, h); \
+    }
+EACH_NCCL_FUNCTION(NCCL_SYMBOL)
+EXPORT const char *ncclGetErrorString(int) { return "an emulated error"; }
+
+EXPORT int ncclCommInitRank(Clique **handle, int size, NcclId id, int rank) {
+    return ((int (*)(Clique **, int, NcclId, int))look_up("ncclCommInitRank", 0)->watched)(handle, size, id, rank);
 }
 
 // For the tests and the stand-in CuPy, whose calls are neither counted nor made to fail.

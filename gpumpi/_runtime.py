@@ -25,9 +25,10 @@ from gpumpi._core.operation import free_pending_requests
 from gpumpi._core.progress import progress
 from gpumpi._device import cuda
 from gpumpi._library import poller
-from gpumpi._library.awareness import cuda_support, mixes_memory_in_collectives
+from gpumpi._library.awareness import cuda_support, mixes_memory_in_collectives, uses_gdrcopy
 from gpumpi._library.calls import mpi
 from gpumpi._library.overruns import may_overrun_receives
+from gpumpi._library.values import collect
 from gpumpi._memory.disposal import disposal
 from gpumpi._memory.pools import pools
 from gpumpi._memory.remote import mappings, pairs
@@ -171,7 +172,7 @@ class Runtime:
             private.Free()
             return
         node = MPI.Intracomm(private.Split_type(MPI.COMM_TYPE_SHARED))
-        job.node_ranks = node.allgather(job.rank)
+        job.node_ranks = collect(node, job.rank)
         job.spans_nodes = node.size < private.size
         if job.spans_nodes:
             pools.expect_network()
@@ -180,6 +181,7 @@ class Runtime:
         control.open_rings(node)
         node.Free()
         job.tokens, job.aware, job.aware_collectives = True, bool(all_aware), bool(all_mix_memory)
+        job.gdrcopy = job.aware and not job.fenced_landings and uses_gdrcopy()
         job.self_comm = MPI.COMM_SELF.Dup()
         job.self_comm.Set_errhandler(MPI.ERRORS_RETURN)
         watched.open()

@@ -53,7 +53,7 @@ def parse_switch(text: str) -> bool:
     return text.lower() in ("1", "on", "yes", "true")
 
 
-def parse_override(text: str) -> bool | None:
+def parse_awareness(text: str) -> bool | None:
     try:
         return None if text.lower() == "auto" else parse_switch(text)
     except ValueError:
@@ -88,6 +88,8 @@ class Settings:
     switches: bool = True
     register: bool = True
     cuda_aware: bool | None = None
+    gdrcopy: bool | None = None
+    gpudirect: bool = False
     profile: str | None = None
     stall_warning: float = 60.0
     nvtx: bool = False
@@ -108,14 +110,16 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "GPUMPI_APART": parse_switch,
     "GPUMPI_SWITCHES": parse_switch,
     "GPUMPI_REGISTER": parse_switch,
-    "GPUMPI_CUDA_AWARE": parse_override,
+    "GPUMPI_CUDA_AWARE": parse_awareness,
+    "GPUMPI_GDRCOPY": parse_awareness,
+    "GPUMPI_GPUDIRECT": parse_switch,
     "GPUMPI_PROFILE": str,
     "GPUMPI_STALL_WARNING": parse_seconds,
     "GPUMPI_NVTX": parse_switch,
     "GPUMPI_REPORT": parse_switch,
     "GPUMPI_STANDBY": parse_switch,
     "GPUMPI_COLLECTIVES": parse_collectives,
-    "GPUMPI_NCCL": parse_override,
+    "GPUMPI_NCCL": parse_awareness,
 }
 
 

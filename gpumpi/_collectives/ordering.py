@@ -245,7 +245,8 @@ class Sequences(Source):
         facts = np.array([*staging, settings.nccl is True, *[-size for size in limits.wanted_for_nccl()]], np.int64)
         private.Allreduce(MPI.IN_PLACE, facts, MPI.MIN)
         self.node_of, self.active, limits.staged = nodes.tolist(), not facts[0], int(facts[1])
-        limits.nccl_is_forced, limits.nccl_between_nodes, limits.nccl_within_node = abs(facts[2:]).tolist()
+        limits.nccl_is_forced = bool(facts[2])
+        limits.nccl_between_nodes, limits.nccl_within_node = -int(facts[3]), -int(facts[4])
         if self.active:
             open_lines()
             _registry.tables.is_asked = _job.spans_nodes or not peers.get(_job.rank).ring

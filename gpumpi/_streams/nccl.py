@@ -13,6 +13,7 @@ from gpumpi._collectives.algorithms.nccl import Clique, NcclCall, cliques, group
 from gpumpi._collectives.limits import limits
 from gpumpi._device.cuda import DeviceError
 from gpumpi._device.gpu import PieceList
+from gpumpi._library.values import collect
 from gpumpi._p2p.matching import communicators
 from gpumpi._selector.profile import ANY_SIZE
 from gpumpi._streams.sequencer import LaunchMemory, Sequencer
@@ -51,12 +52,10 @@ class QueueNccl:
         clique: Clique | None = cliques.by_group.get(group_of(world_ranks))
         try:
             if not self.is_guarded:
-                self.lane_memory = self.sequencer.routes.zeroed(
-                    self.sequencer.routes.geometry.lane_memory_bytes
-                ).address
+                self.lane_memory = self.sequencer.routes.zeroed(self.sequencer.routes.widest.lane_memory_bytes).address
         except DeviceError:
             wish = 0
-        if set(comm.allgather(wish)) != {wish} or not wish:
+        if set(collect(comm, wish)) != {wish} or not wish:
             return None
         return clique or cliques.start(comm, world_ranks, self.sequencer.gpu)
 
@@ -67,7 +66,9 @@ class QueueNccl:
         counters.kernel_launches += self.sequencer.gpu.launch(pieces, self.sequencer.stream, 0, 0, 0)
 
     def _signal(self, sends: bool) -> None:
-        signal: Posting = new_posting(self.sequencer.link(self.sequencer.rank, sends, True), None, 0, 0, c_link.AWAITED)
+        signal: Posting = new_posting(
+            self.sequencer.link(self.sequencer.rank, sends, True, False), None, 0, 0, c_link.AWAITED
+        )
         self.sequencer.launch([signal], 0, 0)
 
     def _launch_beside_requests(self, clique: Clique, call: NcclCall, source: int, target: int) -> None:

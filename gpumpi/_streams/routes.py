@@ -18,17 +18,18 @@ from gpumpi._core.progress import progress
 from gpumpi._core.team import by_node
 from gpumpi._device.cuda import DeviceError
 from gpumpi._device.gpu import Gpu
+from gpumpi._library.values import collect
 from gpumpi._memory import regions
 from gpumpi._memory.disposal import disposal
 from gpumpi._memory.regions import Region
 from gpumpi._memory.remote import key_of, open_region, pairs, start_of
 from gpumpi._p2p.peers import peers
-from gpumpi._streams.proxy import Proxy
+from gpumpi._streams.proxy import PROXY_LANES, Proxy
 from gpumpi._streams.status import Status
 from gpumpi._streams.table import GRAIN, MOST_LANES, SLOTS, Geometry, Link
 
-# For each route, the most lanes and the largest slot. Each lane costs the proxy an MPI message, even if it is empty.
-SHAPES = {"p2p": (MOST_LANES, 16 * GRAIN), "shared": (16, 16 * GRAIN), "proxy": (4, 40 * GRAIN)}
+# For each route, from the widest down, the most lanes and the largest slot.
+SHAPES = {"p2p": (MOST_LANES, 16 * GRAIN), "shared": (16, 16 * GRAIN), "proxy": (PROXY_LANES, 40 * GRAIN)}
 # The slots shrink so that a rank's rings for messages take no more, and those for collectives as much again.
 RING_BUDGET = 12 * MIB
 
@@ -54,8 +55,7 @@ def first_failure(comm: MPI.Comm, step: Callable[[], object]) -> str | None:
         step()
     except (DeviceError, MemoryError, OSError) as error:
         reason = getattr(error, "strerror", None) or str(error) or "memory ran out"
-    first = least(comm, comm.size if reason is None else comm.rank)
-    return None if first == comm.size else comm.bcast(reason, first)
+    return None if least(comm, reason is None) else next(filter(None, collect(comm, reason)))
 
 
 def least(comm: MPI.Comm, value: int) -> int:
@@ -88,7 +88,7 @@ class Routes:
             job.rank,
             allows_direct_reads,
         )
-        self.members: list[Member] = node.allgather(own)
+        self.members: list[Member] = collect(node, own)
         self.index = {member.rank: index for index, member in enumerate(self.members)}
         self.waiters = {each.rank for each in self.members if any(map(each.takes_turns_with, self.members))}
         side_by_side = sum(member.gpu == own.gpu for member in self.members) if own.under_mps else 1
@@ -101,6 +101,7 @@ class Routes:
         self.comm.Allgather(np.array([self.members[0].rank], np.int64), firsts)
         self.nodes = by_node(firsts.tolist())
         self.largest_node, self.spans_nodes = max(map(len, self.nodes)), len(self.nodes) > 1
+        self.geometries = {route: self.geometry_for(route) for route in SHAPES}
         used = self.choose_on_node(node)
         # A sender waits until its array has been read, which costs ranks that take turns another turn.
         self.reads_directly = (
@@ -115,15 +116,40 @@ class Routes:
         if reason := first_failure(self.comm, self.make_own_memory):
             raise DeviceError(f"a rank could not get memory for the queue: {reason}")
         if self.uses_proxy:
-            lanes, slot_size = self.geometry.lanes, self.geometry.slot_size
-            self.proxy = Proxy(self.comm, self.gpu, self.status.address, lanes, slot_size, self.rank in self.waiters)
+            self.has_gpudirect = self.agree_on_gpudirect()
+            self.proxy = Proxy(self.comm, self.gpu, self.status.address, self.rank in self.waiters)
 
-    def geometry_for(self, routes: set[str]) -> Geometry:
-        """The same for every link, for a reduction takes the same fragment from each."""
-        lanes, slot_size = min(SHAPES[route] for route in ({"proxy"} if self.spans_nodes else routes or {"p2p"}))
+    def agree_on_gpudirect(self) -> bool:
+        """Collective. Only the user can tell that the library needs no CUDA call, which might wait for our kernel."""
+        if not least(self.comm, settings.gpudirect and job.aware and "aware" in self.protocols):
+            return False
+        if reason := first_failure(self.comm, self.gpu.flush_remote_writes):
+            counters.fall_back("queue by GPUDirect", reason)
+        return not reason
+
+    def lies_on_device(self, peer: int) -> bool:
+        """For the slots of a link through the proxy."""
+        return self.has_gpudirect and peer not in self.index
+
+    def geometry_for(self, route: str) -> Geometry:
+        """The same on every rank."""
+        lanes, slot_size = SHAPES[route]
         lanes = 1 << min(lanes, self.most_lanes).bit_length() - 1
         affordable = RING_BUDGET // (self.largest_node * lanes * SLOTS) // GRAIN * GRAIN
         return Geometry(lanes, max(min(slot_size, affordable), GRAIN))
+
+    def geometry_of(self, route: str, collective: bool) -> Geometry:
+        """A reduction may take any links of the node, so those of collectives all have its slowest route's."""
+        return self.geometry if route == "self" or (collective and route != "proxy") else self.geometries[route]
+
+    def detours(self, members: list[int]) -> set[int]:
+        """Of the ranks of a reduction, those whose usual links do not have its geometry.
+
+        Between nodes it has the proxy's. Then this rank's own operand passes through a ring of that shape, and any
+        other of this node through the proxy. Only nodes with more ranks than one launch combines have such others.
+        """
+        near = self.index.keys() & members
+        return near if len(near) < len(members) and self.geometry is not self.geometries["proxy"] else set()
 
     def allowed_on(self, node: MPI.Intracomm) -> list[str]:
         if node.size == 1:
@@ -136,7 +162,7 @@ class Routes:
             if reason := first_failure(node, self.place_pattern) or first_failure(node, lambda: self.check_pairs(node)):
                 counters.fall_back("queue by p2p", reason)
                 return allowed[1:]
-            self.without_p2p = set().union(*node.allgather(self.without_p2p))
+            self.without_p2p = set().union(*collect(node, self.without_p2p))
         return allowed
 
     def choose_on_node(self, node: MPI.Intracomm) -> set[str]:
@@ -144,7 +170,9 @@ class Routes:
         self.allowed = self.allowed_on(node)
         while True:
             used = {self.route_between(*pair) for pair in combinations(self.index, 2)}
-            self.geometry = self.geometry_for(used)
+            taken = [self.geometries[route] for route in SHAPES if route in used]
+            taken = taken or [self.geometries["proxy" if self.spans_nodes else "p2p"]]
+            self.widest, self.geometry = taken[0], taken[-1]
             for route in self.allowed:
                 if route in used and (reason := self.make_arenas(node, route)):
                     counters.fall_back(f"queue by {route}", reason)
@@ -182,7 +210,7 @@ class Routes:
     def make_arenas(self, node: MPI.Intracomm, route: str) -> str | None:
         """A rank's arena holds the rings from its peers on that route. Returns why the route cannot be had."""
         others = self.peers_by(route, self.rank)
-        size = 2 * len(others) * self.geometry.link_bytes
+        size = len(others) * self.pair_bytes(route)
 
         def make() -> None:
             if not others:
@@ -196,7 +224,7 @@ class Routes:
             self.arenas[route, self.rank] = arena
 
         def open_others() -> None:
-            keys = node.allgather(key_of(self.arenas[route, self.rank]) if others else b"")
+            keys = collect(node, key_of(self.arenas[route, self.rank]) if others else b"")
             for rank in others:
                 arena = self.arenas[route, rank] = open_region(start_of(keys[self.index[rank]]), self.gpu)
                 if route == "shared":
@@ -210,47 +238,66 @@ class Routes:
 
     def check_pairs(self, node: MPI.Intracomm) -> None:
         place = job.node_ranks.index(job.rank) if job.tokens else node.rank
-        for member, key in zip(self.members, node.allgather(self.pattern), strict=True):
+        for member, key in zip(self.members, collect(node, self.pattern), strict=True):
             with progress:
                 pairs.learn(member.world_rank, start_of(key), place)
                 if objection := pairs.objection(member.world_rank, member.gpu, self.gpu):
                     counters.fall_back("queue by p2p", objection.reason)
                     self.without_p2p.add(frozenset((self.rank, member.rank)))
 
+    def pair_bytes(self, route: str) -> int:
+        return self.geometry_of(route, False).link_bytes + self.geometry_of(route, True).link_bytes
+
     def unit(self, owner: int, other: int, collective: bool) -> int:
         """In the owner's memory: the ring from the other rank, and then the acknowledgements from it."""
         if owner == other:
             return self.own_rings + collective * self.geometry.link_bytes
         route = self.route_between(owner, other)
-        index = self.peers_by(route, owner).index(other)
-        return self.arenas[route, owner].address + (2 * index + collective) * self.geometry.link_bytes
+        start = self.arenas[route, owner].address + self.peers_by(route, owner).index(other) * self.pair_bytes(route)
+        return start + collective * self.geometry_of(route, False).link_bytes
 
     def make_own_memory(self) -> None:
-        geometry = self.geometry
-        counts_bytes = 4 * self.size * geometry.counts_bytes
-        self.own_rings = self.zeroed(2 * geometry.link_bytes + geometry.lane_memory_bytes + counts_bytes).address
-        self.counts = self.own_rings + 2 * geometry.link_bytes
-        self.lane_memory = self.counts + counts_bytes
+        far, widest = self.geometries["proxy"], self.widest
+        has_detours = self.spans_nodes and self.geometry is not far
+        rings_bytes = self.pair_bytes("self") + has_detours * far.link_bytes
+        counts_bytes = 4 * (len(self.members) * widest.counts_bytes + self.size * far.counts_bytes)
+        self.own_rings = self.zeroed(rings_bytes + widest.lane_memory_bytes + counts_bytes).address
+        self.next_counts = self.own_rings + rings_bytes
+        self.lane_memory = self.next_counts + counts_bytes
 
     def route_to(self, rank: int) -> str:
         return "self" if rank == self.rank else self.route_between(self.rank, rank) if rank in self.index else "proxy"
 
-    def new_link(self, peer: int, sends: bool, collective: bool) -> Link:
-        geometry, route = self.geometry, self.route_to(peer)
-        counts = self.counts + (4 * peer + 2 * collective + sends) * geometry.counts_bytes
+    def new_link(self, peer: int, sends: bool, collective: bool, detours: bool) -> Link:
+        route = "proxy" if detours and peer != self.rank else self.route_to(peer)
+        geometry = self.geometry_of("proxy" if detours else route, collective)
+        link = Link(peer, sends, collective, geometry, self.next_counts)
         if route == "proxy":
-            self.owned.append(region := regions.private_region(geometry.link_bytes))
-            region.register(self.gpu)
-            link = Link(peer, sends, collective, region.address, region.address + geometry.ring_bytes, counts, 0)
-            assert self.proxy is not None
-            self.proxy.add(link)
+            self.carry(link, self.lies_on_device(peer))
         else:
             sender, receiver = (self.rank, peer) if sends else (peer, self.rank)
-            acks = self.unit(sender, receiver, collective) + geometry.ring_bytes
+            ring, back = self.unit(receiver, sender, collective), self.unit(sender, receiver, collective)
+            if detours:
+                ring = back = self.own_rings + self.pair_bytes("self")
             wake = self.statuses[peer].wake_word() if peer in self.waiters and peer != self.rank else 0
-            link = Link(peer, sends, collective, self.unit(receiver, sender, collective), acks, counts, wake)
+            link.place(ring, ring + geometry.header_bytes, back + geometry.ring_bytes, wake)
+        self.next_counts += geometry.counts_bytes
         counters.queue_links[route] += 1
         return link
+
+    def carry(self, link: Link, on_device: bool) -> None:
+        """The proxy reads and writes the headers and acknowledgements itself, so those always lie on the host."""
+        geometry = link.geometry
+        slots_at = geometry.link_bytes - geometry.slot_bytes
+        self.owned.append(region := regions.private_region(slots_at if on_device else geometry.link_bytes))
+        region.register(self.gpu)
+        slots = region.address + slots_at
+        if on_device:
+            self.owned.append(regions.device_region(self.gpu, geometry.slot_bytes))
+            slots = self.owned[-1].address
+        link.place(region.address, slots, region.address + geometry.header_bytes, 0)
+        assert self.proxy is not None
+        self.proxy.add(link, on_device)
 
     def close_mappings(self) -> None:
         while self.arenas:

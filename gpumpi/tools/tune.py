@@ -23,6 +23,7 @@ from gpumpi.tools.harness import internals
 from gpumpi.tools.harness.arguments import Parser, at_least, byte_count
 from gpumpi.tools.harness.internals import ANY_SIZE, BUILT_IN, KIB, MIB, Profile, format_size, profile, value_at
 from gpumpi.tools.harness.memory import Device
+from gpumpi.tools.harness.nccl import nccl_obstacle
 from gpumpi.tools.harness.pairs import ROUTE_MEANINGS, Pair, Unusable, WrongData, first_pair
 from gpumpi.tools.harness.ranks import WORLD, Refusal, exit_status, local_rank, refusing, say, together
 from gpumpi.tools.harness.tables import section
@@ -234,17 +235,19 @@ def run(options: argparse.Namespace) -> None:
     with tqdm(sizes, desc="measuring", unit="size", disable=not leads) as progress:
         results = meter.climb(progress)
     crossing = thresholds.measure(pair, options.max_size, options.rounds)
+    obstacle = nccl_obstacle(pair.comm, device)
+    nccl = None if obstacle else thresholds.measure_nccl(pair, options.max_size, options.rounds)
     say(summary(pair.route, results, meter.protocols))
     for protocol, reason in meter.left_out.items():
         say(f"Left out {protocol}: {reason}")
     say(crossing.summary() if crossing else "Left out the collectives: they have only one way here")
+    say(nccl.summary() if nccl else f"Left out NCCL: {obstacle}")
     with together(name_ranks=False), refusing(f"cannot write {path}", OSError, SettingError):
         if leads:
             # Read anew: a run on another route may have written it meanwhile.
             result = tuned(base_profile(path, hardware), pair.route, results)
-            if crossing:
-                result = dataclasses.replace(result, collectives=result.collectives | {crossing.name: crossing.limit()})
-            profile.save(result, path)
+            found_limits = {each.name: each.limit() for each in (crossing, nccl) if each}
+            profile.save(dataclasses.replace(result, collectives=result.collectives | found_limits), path)
     found = path.resolve() == profile.default_path().resolve() and internals.settings.profile is None
     say(f"Wrote {path}" + ("" if found else f"; it applies with GPUMPI_PROFILE={path}"))
 

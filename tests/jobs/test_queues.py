@@ -2,7 +2,6 @@
 
 import json
 import re
-import textwrap
 
 import pytest
 
@@ -11,6 +10,8 @@ from tests.launching import ROOT, is_hydra
 emulated = pytest.mark.emulated
 FILES = ["test_queued_messages.py", "test_queued_collectives.py", "test_queue_faults.py", "test_queue_waits.py"]
 PROXY = {"GPUMPI_PROTOCOLS": "eager,staged"}
+GPUDIRECT = {"MPIR_CVAR_NUM_CLIQUES": 2, "EMULATOR_OWN_GPUS": 1, "EMULATOR_TOUCHABLE": 1}
+GPUDIRECT |= {"GPUMPI_CUDA_AWARE": "yes", "GPUMPI_GPUDIRECT": "on"}
 EXCHANGE = """
     queue = gpumpi.on_stream(comm)
     target = support.blank(50_000)
@@ -42,6 +43,53 @@ def test_nodes_of_unequal_size(run, launch, long):
     assert json.loads(run(program, ranks=3, env=env).stdout) == [[each, 300_000] for each in routes]
     if long:
         launch.suite(files=[*FILES, "test_queued_programs.py"], ranks=5, env=env, passes=40)
+
+
+@emulated
+@pytest.mark.parametrize(
+    "env, ranks, lanes",
+    [
+        ({"EMULATOR_PEER_ACCESS": 2}, 3, {"self": [16, 16], "p2p": [32, 16], "shared": [16, 16]}),
+        pytest.param(
+            {"MPIR_CVAR_NUM_CLIQUES": 2, "MPIR_CVAR_CLIQUES_BY_BLOCK": 1},
+            7,
+            {"self": [32, 32], "p2p": [32, 32], "proxy": [4, 4]},
+            marks=pytest.mark.skipif(not is_hydra(), reason="only MPICH can divide a node"),
+        ),
+    ],
+)
+def test_links_keep_the_lanes_of_their_routes(run, env, ranks, lanes):
+    """One launch has messages on all routes. With a fan of 3, a reduction between nodes has two ranks of one node."""
+    program = """
+        queue, inputs = gpumpi.on_stream(comm), numpy.arange(comm.size**2 * 60_000).reshape(comm.size, comm.size, -1)
+        for count in (1, 60_000):
+            source, target = support.device(inputs[comm.rank]), support.blank(inputs.shape[1:], dtype=int)
+            for spare in (0, 1):
+                requests = [queue.Irecv(target[rank, : count + spare], rank) for rank in range(comm.size)]
+                requests += [queue.Isend(source[rank, :count], rank) for rank in range(comm.size)]
+                if spare:
+                    queue.Barrier()
+                MPI.Request.Waitall(requests)
+                queue.synchronize()
+                support.assert_holds(target[:, :count], inputs[:, comm.rank, :count])
+            queue.Alltoall(MPI.IN_PLACE, source)
+            queue.Allreduce(source[0, :count], target[0, :count])
+            queue.synchronize()
+            support.assert_holds(source, inputs[:, comm.rank])
+            support.assert_holds(target[0, :count], inputs[0, :, :count].sum(0))
+        links, lanes = queue._queue.sequencer.links, {}
+        for key in sorted(key for key in links if key % 8 in (0, 2)):
+            lanes.setdefault(queue.route(key // 8), [0, 0])[key % 8 // 2] = links[key].geometry.lanes
+        queue._collectives.algorithms.fan = 3
+        queue.Allreduce(MPI.IN_PLACE, target := support.device(inputs[comm.rank]))
+        queue.synchronize()
+        support.assert_holds(target, inputs.sum(0))
+        report([lanes, sorted({queue.route(key // 8) for key in links if key & 4})])
+    """
+    env = env | {"EMULATOR_OWN_GPUS": 1, "EMULATOR_MULTIPROCESSORS": 32}
+    found = json.loads(run(program, ranks=ranks, env=env).stdout)
+    assert found[0][0] == lanes
+    assert {route for _, routes in found for route in routes} == ({"self", "p2p"} if "proxy" in lanes else set())
 
 
 @pytest.mark.parametrize(
@@ -81,22 +129,58 @@ def test_each_pair_has_its_own_route(run, launch, long, protocols, rest):
 
 
 @emulated
-def test_proxy_with_more_lanes_than_it_tests_at_once(run):
-    """A receive is posted on each of a link's lanes. There are 64 after the message, and 128 after the collective."""
+def test_proxy_with_more_requests_than_it_tests_at_once(run):
+    """Each of a rank's four receiving links and four sending ones may have twenty."""
     program = """
-        from gpumpi._streams import routes
-        routes.SHAPES["proxy"], least = (64, 384), routes.least
-        routes.least = lambda comm, value: least(comm, 64 if 2 < value else value)
-    """
-    program += textwrap.indent(EXCHANGE, "    ")
-    program += """
-        queue.Bcast(target, 0)
-        queue.Bcast(target, 1)
+        queue, values = gpumpi.on_stream(comm), support.pattern((5, 5, 1_000_000))
+        source, target = support.device(values[comm.rank]), support.blank(values.shape[1:])
+        queue.Alltoall(source, target)
         queue.synchronize()
-        support.assert_holds(target, support.pattern(50_000, 1))
-        report([queue._queue.routes.geometry.lanes, queue.route(peer)])
+        support.assert_holds(target, values[:, comm.rank])
+        report(gpumpi.stats()["queues"]["links"]["proxy"])
     """
-    assert json.loads(run(program, env=PROXY | {"EMULATOR_OWN_GPUS": 1}).stdout) == [[64, "proxy"]] * 2
+    assert json.loads(run(program, ranks=5, env=PROXY | {"EMULATOR_OWN_GPUS": 1}).stdout) == [8] * 5
+
+
+def test_proxy_encloses_only_short_messages_in_its_manifests(run):
+    """More of them than a ring holds are sent before the first is received."""
+    program = """
+        queue, sizes = gpumpi.on_stream(comm), [0, 1, 5000, 16383, 16384, 16385, 61440, 61441, 8, 8, 500_000] * 5
+        values = [support.pattern(size, index) for index, size in enumerate(sizes)]
+        arrays = [support.blank(each.size) if comm.rank else support.device(each) for each in values]
+        time.sleep(0.3 * comm.rank)
+        for array in arrays:
+            queue.Recv(array, 0) if comm.rank else queue.Send(array, 1)
+        queue.synchronize()
+        for array, each in zip(arrays, values):
+            support.assert_holds(array, each)
+        report(queue.route(peer))
+    """
+    assert json.loads(run(program, env=PROXY).stdout) == ["proxy"] * 2
+
+
+@emulated
+@pytest.mark.skipif(not is_hydra(), reason="only MPICH can divide a node")
+@pytest.mark.parametrize("without, flushes", [(None, True), ("setting", False), ("flush", False)])
+def test_slots_of_the_proxy_lie_on_the_device_if_all_ranks_have_gpudirect(run, without, flushes):
+    first = f"""
+        import os, mpi4py.MPI
+        os.environ["GPUMPI_GPUDIRECT"] = "off" if mpi4py.MPI.COMM_WORLD.rank and {without == "setting"} else "on"
+    """
+    program = EXCHANGE + "    import emulated_driver; calls = emulated_driver.calls('cuFlushGPUDirectRDMAWrites')\n"
+    program += (
+        "    report([calls > 1, any(each.size > 1 << 20 and not each.gpu for each in queue._queue.routes.owned)])"
+    )
+    env = GPUDIRECT | ({"EMULATOR_FAIL": "cuFlushGPUDirectRDMAWrites+"} if without == "flush" else {})
+    assert json.loads(run(program, first, env=env).stdout) == [[flushes, not flushes]] * 2
+
+
+@emulated
+@pytest.mark.skipif(not is_hydra(), reason="only MPICH can divide a node")
+def test_suite_through_the_proxy_with_gpudirect(launch, long):
+    launch.suite(
+        "--every", 1 if long else 3, files=FILES + ["test_queued_programs.py"] * long, env=GPUDIRECT, passes=20
+    )
 
 
 @emulated

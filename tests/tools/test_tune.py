@@ -171,3 +171,22 @@ def test_refusals_leave_the_file_alone(launch, ranks, env, cause):
     job = launch.python(*QUICK, ranks=ranks, env=env, check=False)
     assert job.returncode == 2 and job.stderr.count(f"gpumpi-tune: error: {cause}") == 1, job.stderr
     assert "Traceback" not in job.stderr and (launch.folder / "tuned.toml").read_text() == "my notes"
+
+
+@pytest.mark.parametrize(
+    "nccl, limit",
+    [([1] * 7, 0), ([1, 3, 1, 1, 1, 1, 1], 8 * KIB), ([1] * 6 + [1.95], ANY_SIZE), ([3] * 6, 77)],
+    ids=["always", "from-a-size", "narrowly", "unmeasured"],
+)
+def test_nccl_gets_the_sizes_from_which_it_always_wins_clearly(nccl, limit, monkeypatch):
+    monkeypatch.setattr(thresholds.limits, "nccl_between_nodes", 77)
+    seconds = {size: (2, each) for size, each in zip(thresholds.NCCL_SIZES, nccl, strict=False)}
+    assert thresholds.NcclCrossing("nccl_between_nodes", seconds).limit() == limit
+
+
+@emulated
+def test_it_measures_nccl_and_writes_the_winner(launch):
+    output = launch.python(*QUICK, env={"EMULATOR_OWN_GPUS": 1}).stdout
+    limit = profile.load(launch.folder / "tuned.toml").collectives["nccl_within_node"]
+    table = output.partition("by NCCL")[2]
+    assert f"nccl_within_node: {profile.format_threshold(limit)}" in table and table.count("KiB") >= 4

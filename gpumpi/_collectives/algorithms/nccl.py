@@ -38,6 +38,7 @@ from gpumpi._device.cuda import DeviceError
 from gpumpi._device.gate import gate
 from gpumpi._device.gpu import FUNCTIONS, Gpu
 from gpumpi._library.originals import unpatched
+from gpumpi._library.values import collect
 from gpumpi._memory import regions
 from gpumpi._memory.disposal import disposal
 from gpumpi._memory.regions import Region
@@ -274,7 +275,7 @@ class Clique:
 
 class Cliques:
     by_group: dict[int, Clique]  # by `group_of` their ranks
-    refused: set[int]  # the groups on which NCCL could not start
+    refused: dict[int, str]  # why NCCL could not start on a group
     has_started: bool
     most: int
     longest_start: float
@@ -282,7 +283,7 @@ class Cliques:
     owner: Callable[[Clique], None] | None  # tells the queue that NCCL serves of a failure
 
     def __init__(self) -> None:
-        self.by_group, self.refused, self.most, self.longest_start = {}, set(), _MOST_CLIQUES, _LONGEST_START
+        self.by_group, self.refused, self.most, self.longest_start = {}, {}, _MOST_CLIQUES, _LONGEST_START
 
     def wish(self, group: int, gpu: Gpu | None) -> int:
         """0 if this caller cannot have NCCL now. Otherwise it is the same on ranks that would use one clique."""
@@ -319,7 +320,7 @@ class Cliques:
         except (DeviceError, AttributeError) as error:
             reason = str(error)
         reasons, versions, identities, ids = zip(
-            *comm.allgather((reason, version, gpu.identity, unique_id)), strict=True
+            *collect(comm, (reason, version, gpu.identity, unique_id)), strict=True
         )
         reason = next(filter(None, reasons), None)
         if reason is None and len(set(versions)) > 1:
@@ -329,11 +330,11 @@ class Cliques:
         if reason is None and clique is not None:
             clique.name = _TO_START + name_from(ids[0])
             self._await_start(clique, comm, ids[0])
-            if (reason := next(filter(None, comm.allgather(clique.failure)), None)) is None:
+            if (reason := next(filter(None, collect(comm, clique.failure)), None)) is None:
                 self.by_group[group_of(world_ranks)], self.has_started = clique, True
                 return clique
             clique.close(reason)
-        self.refused.add(group_of(world_ranks))
+        self.refused[group_of(world_ranks)] = str(reason)
         if _limits.nccl_is_forced or set(reasons) != {nccl.NOT_INSTALLED}:
             counters.fall_back("NCCL", reason)
         return None

@@ -191,7 +191,7 @@ static void cuDeviceGetAttribute(int *value, int attribute, int device) {
     primary(device);
     switch (attribute) {
     case 11: *value = MAX_PITCH; break;
-    case 16: *value = 4; break;   // MULTIPROCESSOR_COUNT
+    case 16: *value = option("EMULATOR_MULTIPROCESSORS", 4); break;  // MULTIPROCESSOR_COUNT
     case 41:                      // UNIFIED_ADDRESSING
     case 83:                      // MANAGED_MEMORY
     case 89:                      // CONCURRENT_MANAGED_ACCESS
@@ -252,6 +252,11 @@ static void cuCtxSetCurrent(Context *context) {
 
 static void cuCtxGetDevice(int *device) { *device = current()->device; }
 static void cuCtxGetDevice_v2(int *device, Context *context) { *device = (context ? checked(context) : current())->device; }
+
+static void cuFlushGPUDirectRDMAWrites(int target, int scope) {
+    current();
+    require(!target && (scope == 100 || scope == 200), INVALID_VALUE);
+}
 
 static void cuCtxGetStreamPriorityRange(int *least, int *greatest) {
     current();

@@ -14,8 +14,10 @@ from gpumpi._collectives.limits import limits
 from gpumpi._collectives.ordering import sequences
 from gpumpi._core.job import job
 from tests.mpi import plain as plain_mpi
+from tests.mpi import random_runner
 from tests.mpi.collectives.ways import on_nodes, ways
 from tests.mpi.streams.ring import captured, ring_bytes
+from tests.mpi.streams.test_queued_programs import Program
 from tests.mpi.support import (
     Counts,
     Gate,
@@ -316,6 +318,29 @@ def test_threads_messages_and_queues_together(world):
             assert_holds(target, np.full(70_000, total + index * SIZE if index < 3 else (RANK ^ 1) + 3))
     for each in (queue, pair, *comms):
         each.Free()
+
+
+def test_random_programs(long):
+    counts = Counts()
+    for seed in range(100 if long else 4):
+        random_runner.compare(seed)
+    assert counts["collectives", "nccl"]
+
+
+@pytest.mark.filterwarnings("ignore::gpumpi.LayoutWarning")
+@pytest.mark.parametrize("forced", [False, True])
+def test_random_programs_of_a_queue(world, monkeypatch, long, forced):
+    """While the queue has NCCL, the communicator takes gpumpi's own ways."""
+    monkeypatch.setattr(Program, "operations", (MPI.SUM, MPI.MAX))
+    monkeypatch.setattr(limits, "nccl_is_forced", forced)
+    monkeypatch.setattr(limits, "staged", 0)
+    circle, counts = world.Create_cart([SIZE], [True]), Counts()
+    queue = gpumpi.on_stream(circle)
+    with side_stream("queue"):
+        for seed in range(100 if long else 3):
+            assert Program(queue, seed, 1 << 20).run(True) == Program(circle, seed, 1 << 20).run(False)
+    assert counts["queues", "nccl"] and not counts["collectives", "nccl"]
+    queue.Free(), circle.Free()
 
 
 def test_mismatched_queued_calls_raise(world, queue, monkeypatch):

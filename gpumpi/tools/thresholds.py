@@ -1,4 +1,4 @@
-"""For gpumpi-tune: up to which size an `Allreduce` is quicker through the host than on the GPU, and from which by NCCL."""
+"""For gpumpi-tune: at which sizes an `Allreduce` is quickest through the host, on the GPU, or by NCCL."""
 
 from dataclasses import dataclass, field
 from statistics import median
@@ -40,16 +40,19 @@ class NcclCrossing(Crossing):
     """Its seconds are without NCCL, and with it."""
 
     def limit(self) -> int:
-        """Halfway to the size from which NCCL always wins clearly. Smaller sizes say nothing against what is built in."""
+        """Halfway to the size from which NCCL always wins clearly."""
         lost = [size for size, (own, nccl) in self.seconds.items() if nccl > (1 - MARGIN) * own]
-        if max(self.seconds) not in lost:
-            return 2 * max(lost, default=0)
-        return ANY_SIZE if max(lost) > BUILT_IN.collectives["nccl_between_nodes"] else getattr(limits, self.name)
+        return ANY_SIZE if max(self.seconds) in lost else 2 * max(lost, default=0)
+
+    def is_conclusive(self) -> bool:
+        """That NCCL loses at small sizes says nothing of large ones."""
+        return self.limit() != ANY_SIZE or max(self.seconds) > BUILT_IN.collectives["nccl_between_nodes"]
 
     def summary(self) -> str:
         rows = [[format_size(size), *(f"{each * 1e6:.1f}" for each in both)] for size, both in self.seconds.items()]
         table = section("Sums in microseconds:", rows, ["size", "without NCCL", "by NCCL"], "right")
-        return f"{table}\n{self.name}: {format_threshold(self.limit())}"
+        verdict = format_threshold(self.limit()) if self.is_conclusive() else "left as it is, for lack of large sizes"
+        return f"{table}\n{self.name}: {verdict}"
 
 
 def time_calls(pair: Pair, size: int, op: MPI.Op = MPI.MAX) -> float:

@@ -246,7 +246,9 @@ def run(options: argparse.Namespace) -> None:
         if leads:
             # Read anew: a run on another route may have written it meanwhile.
             result = tuned(base_profile(path, hardware), pair.route, results)
-            found_limits = {each.name: each.limit() for each in (crossing, nccl) if each}
+            found_limits = {
+                each.name: each.limit() for each in (crossing, nccl if nccl and nccl.is_conclusive() else None) if each
+            }
             profile.save(dataclasses.replace(result, collectives=result.collectives | found_limits), path)
     found = path.resolve() == profile.default_path().resolve() and internals.settings.profile is None
     say(f"Wrote {path}" + ("" if found else f"; it applies with GPUMPI_PROFILE={path}"))

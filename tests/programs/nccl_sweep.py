@@ -1,4 +1,4 @@
-"""Each call of NCCL, and each driver call beside it, fails in turn on rank 1. Each rank raises or gets the right data."""
+"""Each call of NCCL, and each driver call beside it, fails in turn on rank 1. All raise or get the right data."""
 
 import collections
 import json

@@ -175,18 +175,32 @@ def test_refusals_leave_the_file_alone(launch, ranks, env, cause):
 
 @pytest.mark.parametrize(
     "nccl, limit",
-    [([1] * 7, 0), ([1, 3, 1, 1, 1, 1, 1], 8 * KIB), ([1] * 6 + [1.95], ANY_SIZE), ([3] * 6, 77)],
+    [([1] * 7, 0), ([1, 3, 1, 1, 1, 1, 1], 8 * KIB), ([1] * 6 + [1.95], ANY_SIZE), ([3] * 6, None)],
     ids=["always", "from-a-size", "narrowly", "unmeasured"],
 )
-def test_nccl_gets_the_sizes_from_which_it_always_wins_clearly(nccl, limit, monkeypatch):
-    monkeypatch.setattr(thresholds.limits, "nccl_between_nodes", 77)
+def test_nccl_gets_the_sizes_from_which_it_always_wins_clearly(nccl, limit):
     seconds = {size: (2, each) for size, each in zip(thresholds.NCCL_SIZES, nccl, strict=False)}
-    assert thresholds.NcclCrossing("nccl_between_nodes", seconds).limit() == limit
+    crossing = thresholds.NcclCrossing("nccl_between_nodes", seconds)
+    assert (crossing.limit() if crossing.is_conclusive() else None) == limit
 
 
 @emulated
 def test_it_measures_nccl_and_writes_the_winner(launch):
-    output = launch.python(*QUICK, env={"EMULATOR_OWN_GPUS": 1}).stdout
+    source = f"""
+        import sys, gpumpi
+        from gpumpi.tools import thresholds, tune
+
+        measure = thresholds.time_calls
+        # The emulator's times mean nothing.
+        def rigged(pair, size, *op):
+            measure(pair, size, *op)
+            return 1e-3 if thresholds.limits.nccl_within_node == 0 else size * 1e-7
+        thresholds.time_calls = rigged
+        status = tune.main({QUICK[2:]})
+        assert gpumpi.stats()["collectives"]["nccl"] > 4 * thresholds.CALLS
+        sys.exit(status)
+    """
+    output = launch.script(source, env={"EMULATOR_OWN_GPUS": 1}).stdout
     limit = profile.load(launch.folder / "tuned.toml").collectives["nccl_within_node"]
     table = output.partition("by NCCL")[2]
-    assert f"nccl_within_node: {profile.format_threshold(limit)}" in table and table.count("KiB") >= 4
+    assert limit == 8 * KIB and "nccl_within_node: 8KiB" in table and table.count("KiB") >= 4

@@ -54,6 +54,7 @@ _MOST_CLIQUES: int = 8
 # In seconds.
 _LONGEST_START: float = 300
 _LONGEST_ABORT: int = 5
+_LONGEST_LAUNCH: float = 0.5
 _PAUSE: float = 0.01
 _TO_START: int = 1
 _ELSEWHERE: str = "NCCL has failed or has been aborted on another rank"
@@ -266,7 +267,7 @@ class Clique:
         with self.lock:
             handle: int = self.handle
             self.failure, self.handle = self.failure or reason, 0
-        deadline: float = time.monotonic() + _LONGEST_ABORT
+        deadline: float = time.monotonic() + _LONGEST_LAUNCH
         while handle and self.in_call and time.monotonic() < deadline:  # one that stays is itself waiting for a peer
             time.sleep(_PAUSE)
         if handle:

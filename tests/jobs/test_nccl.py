@@ -145,3 +145,42 @@ def test_an_uncaught_exception_ends_a_job_whose_kernel_waits(run):
     """
     job = run(source, env=FORCED, check=False, timeout=30)
     assert job.returncode and "KeyError: 1" in job.stderr
+
+
+@emulated
+def test_ctrl_c_during_its_start_leaves_the_call_to_go_on(run):
+    source = """
+    import signal, threading
+    from gpumpi._collectives.algorithms.nccl import nccl
+    def connect(*_):
+        time.sleep(0.1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(1000)
+    if comm.rank:
+        nccl.Nccl.connect = connect
+    array, interrupted = support.device(numpy.ones(100_000)), False
+    try:
+        comm.Allreduce(MPI.IN_PLACE, array)
+        comm.Get_rank()
+    except KeyboardInterrupt:
+        interrupted = True
+    support.until(lambda: (array.get() == 2).all())
+    report([interrupted, [*gpumpi.stats()["fallbacks"]]])
+    """
+    reasons = ["NCCL: Ctrl-C has interrupted its start"]
+    assert json.loads(run(source, env=FORCED).stdout) == [[False, reasons], [True, reasons]]
+
+
+@emulated
+def test_c_on_one_rank_and_python_on_the_other_start_it_together(run):
+    source = """
+    import from_c
+    array = support.device(numpy.ones(100))
+    for _ in range(2):
+        if comm.rank:
+            from_c.Caller().Allreduce(MPI.IN_PLACE, array, 100, MPI.DOUBLE, MPI.SUM, comm)
+        else:
+            comm.Allreduce(MPI.IN_PLACE, array)
+    report([array.get().sum(), gpumpi.stats()["collectives"]["nccl"]])
+    """
+    assert json.loads(run(source, env=FORCED).stdout) == [[400, 2]] * 2

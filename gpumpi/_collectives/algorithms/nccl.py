@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import threading
 import time
+from _thread import interrupt_main
 from collections.abc import Callable
 from typing import Any
 
@@ -57,6 +58,7 @@ _LONGEST_ABORT: int = 5
 _LONGEST_LAUNCH: float = 0.5
 _PAUSE: float = 0.01
 _TO_START: int = 1
+_INTERRUPTED: str = "Ctrl-C has interrupted its start"
 _ELSEWHERE: str = "NCCL has failed or has been aborted on another rank"
 
 _NAMES = {
@@ -305,7 +307,10 @@ class Cliques:
         except RuntimeError as error:
             clique.failure = str(error)
         while states[1] and not states[0]:
-            time.sleep(_PAUSE)
+            try:
+                time.sleep(_PAUSE)
+            except KeyboardInterrupt:  # the peers must hear of it first
+                clique.failure = _INTERRUPTED
             if time.monotonic() > deadline:
                 clique.failure = f"NCCL has not started within {self.longest_start:g} s"
             states[:] = clique.failure is not None, not clique.is_ready
@@ -338,6 +343,8 @@ class Cliques:
         self.refused[group_of(world_ranks)] = str(reason)
         if _limits.nccl_is_forced or set(reasons) != {nccl.NOT_INSTALLED}:
             counters.fall_back("NCCL", reason)
+        if clique is not None and clique.failure is _INTERRUPTED:
+            interrupt_main()
         return None
 
     def _start_for(self, team: Team, gpu: Gpu) -> Clique | None:

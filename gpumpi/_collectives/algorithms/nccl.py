@@ -1,8 +1,9 @@
 # cython: language_level=3
 """Collectives by NCCL, for communicators and for queues.
 
-NCCL wants one order of launches on all ranks. So it serves one caller in a process: a queue, for as long as that
-lives, or else the blocking calls of the main thread, which all ranks have entered before any launches. That is also why
+NCCL wants one order of launches on all ranks, and can deadlock beside another kernel that waits, even as it starts.
+So it serves only the main thread, and only while the process has no queue: then a blocking call may have it, which all
+ranks have entered before any launches, and so may a new queue, for as long as that lives. With one caller at a time,
 all communicators of the same ranks can share one of NCCL's, which is slow to make and unsafe to free beside other work.
 """
 
@@ -282,7 +283,7 @@ class Cliques:
     has_started: bool
     most: int
     longest_start: float
-    queues: int  # that are alive. Starting NCCL loads kernels, which could wait for ever for one of theirs.
+    queues: int  # that are alive
     owner: Callable[[Clique], None] | None  # tells the queue that NCCL serves of a failure
 
     def __init__(self) -> None:
@@ -290,12 +291,12 @@ class Cliques:
 
     def wish(self, group: int, gpu: Gpu | None) -> int:
         """0 if this caller cannot have NCCL now. Otherwise it is the same on ranks that would use one clique."""
-        if self.owner is not None or PyThread_get_thread_ident() != _MAIN_THREAD:
+        if self.queues or PyThread_get_thread_ident() != _MAIN_THREAD:
             return 0
         clique: Clique | None = self.by_group.get(group)
         if clique is not None:
             return clique.name if clique.gpu is gpu else 0
-        return 0 if self.queues or group in self.refused or len(self.by_group) >= self.most else _TO_START
+        return 0 if group in self.refused or len(self.by_group) >= self.most else _TO_START
 
     def _await_start(self, clique: Clique, comm: Any, unique_id: bytes) -> None:
         """Until it has started on all ranks, or has failed on one."""

@@ -255,10 +255,12 @@ def test_one_caller_has_it_at_a_time(world):
             with by_nccl(0, queued):
                 compare(world, caller, "Allreduce")
         first.Free()
-        with by_nccl(1):
+        with by_nccl(0):
             compare(world, world, "Allreduce")
             compare(world, second, "Allreduce")
-    second.Free()
+        second.Free()
+        with by_nccl(1):
+            compare(world, world, "Allreduce")
 
 
 def test_communicators_of_the_same_ranks_share_one_up_to_a_limit(world, monkeypatch):
@@ -284,19 +286,18 @@ def test_communicators_of_the_same_ranks_share_one_up_to_a_limit(world, monkeypa
     duplicate.Free(), turned.Free()
 
 
-def test_threads_messages_and_queues_together(world):
+@pytest.mark.parametrize("with_queue", [False, True])
+def test_threads_messages_and_queues_together(world, with_queue):
     """Each rank's threads drift apart, so the ranks see their calls in different orders."""
     warm_up(pair := world.Split(RANK // 2) if not SIZE % 2 else pytest.skip("needs pairs"))
     comms, rounds = [world.Dup() for _ in range(4)], 12
-    first, queue = gpumpi.on_stream(world), gpumpi.on_stream(world)
-    first.Free()
+    third = gpumpi.on_stream(world) if with_queue else world
     streams = [side_stream(name) for name in ("side", "queue", "reader")]
     arrays = [[device(np.full(70_000, RANK + index)), blank(70_000, dtype=np.int64)] for index in range(4)]
-    total = sum(range(SIZE))
 
-    def reduce(index, caller, stream):
+    def reduce(index, callers, stream):
         with stream:
-            for _ in range(rounds):
+            for caller in callers * rounds:
                 caller.Allreduce(*arrays[index])
             stream.synchronize()
 
@@ -304,19 +305,14 @@ def test_threads_messages_and_queues_together(world):
         for _ in range(rounds):
             comms[3].Sendrecv(arrays[3][0], RANK ^ 1, 0, arrays[3][1], RANK ^ 1)
 
-    for by_queue in (False, True):
-        if by_queue:
-            queue.Free()
-            queue = gpumpi.on_stream(world)
-        with by_nccl(*(0, rounds) if by_queue else (2 * rounds, 0)), ThreadPoolExecutor(3) as threads:
-            tasks = [(reduce, 1, comms[1], streams[0]), (reduce, 2, queue, streams[1]), (swap,)]
-            others = [threads.submit(*task) for task in (tasks[::-1] if RANK % 2 else tasks)]
-            for comm in (comms[0], comms[2]):
-                reduce(0, comm, streams[2])
-            [each.result() for each in others]
-        for index, (_, target) in enumerate(arrays):
-            assert_holds(target, np.full(70_000, total + index * SIZE if index < 3 else (RANK ^ 1) + 3))
-    for each in (queue, pair, *comms):
+    with by_nccl(*(0, rounds) if with_queue else (2 * rounds, 0)), ThreadPoolExecutor(3) as threads:
+        tasks = [(reduce, 1, [comms[1]], streams[0]), (reduce, 2, [third], streams[1]), (swap,)]
+        others = [threads.submit(*task) for task in (tasks[::-1] if RANK % 2 else tasks)]
+        reduce(0, [comms[0], comms[2]], streams[2])
+        [each.result() for each in others]
+    for index, (_, target) in enumerate(arrays):
+        assert_holds(target, np.full(70_000, sum(range(SIZE)) + index * SIZE if index < 3 else (RANK ^ 1) + 3))
+    for each in (*[third] * with_queue, pair, *comms):
         each.Free()
 
 

@@ -115,6 +115,7 @@ class QueueNccl:
         try:
             self._launch(cython.cast(Clique, self.clique), call)
         except (DeviceError, MemoryError):
+            self.sequencer.status.check(self.sequencer.rank)  # an abort may have taken NCCL away just then
             if not self.sequencer.tail.capture:
                 self.sequencer.status.has_told = True
                 self.sequencer.abort(RANK_FAILED)

@@ -343,10 +343,11 @@ def test_random_programs_of_a_queue(world, monkeypatch, long, forced):
 
 
 def test_mismatched_queued_calls_raise(world, queue, monkeypatch):
-    array = device(np.ones(N * (1 + (RANK == LAST))))
-    with by_nccl(queued=1), pytest.raises(gpumpi.QueueError, match=r"disagree|failed"):
+    array, counts = device(np.ones(N * (1 + (RANK == LAST)))), Counts()
+    with pytest.raises(gpumpi.QueueError, match=r"disagree|failed"):
         queue.Allreduce(MPI.IN_PLACE, array)
         queue.Free() if limits.nccl_is_forced else queue.synchronize()
+    assert world.allreduce(counts["queues", "nccl"])  # a late rank may have heard of it before its call
     with contextlib.suppress(gpumpi.QueueError):
         queue.free()
     until(lambda: side_stream("queue").done)

@@ -171,3 +171,36 @@ def test_refusals_leave_the_file_alone(launch, ranks, env, cause):
     job = launch.python(*QUICK, ranks=ranks, env=env, check=False)
     assert job.returncode == 2 and job.stderr.count(f"gpumpi-tune: error: {cause}") == 1, job.stderr
     assert "Traceback" not in job.stderr and (launch.folder / "tuned.toml").read_text() == "my notes"
+
+
+@pytest.mark.parametrize(
+    "nccl, limit",
+    [([1] * 7, 0), ([1, 3, 1, 1, 1, 1, 1], 8 * KIB), ([1] * 6 + [1.95], ANY_SIZE), ([3] * 6, None)],
+    ids=["always", "from-a-size", "narrowly", "unmeasured"],
+)
+def test_nccl_gets_the_sizes_from_which_it_always_wins_clearly(nccl, limit):
+    seconds = {size: (2, each) for size, each in zip(thresholds.NCCL_SIZES, nccl, strict=False)}
+    crossing = thresholds.NcclCrossing("nccl_between_nodes", seconds)
+    assert (crossing.limit() if crossing.is_conclusive() else None) == limit
+
+
+@emulated
+def test_it_measures_nccl_and_writes_the_winner(launch):
+    source = f"""
+        import sys, gpumpi
+        from gpumpi.tools import thresholds, tune
+
+        measure = thresholds.time_calls
+        # The emulator's times mean nothing.
+        def rigged(pair, size, *op):
+            measure(pair, size, *op)
+            return 1e-3 if thresholds.limits.nccl_within_node == 0 else size * 1e-7
+        thresholds.time_calls = rigged
+        status = tune.main({QUICK[2:]})
+        assert gpumpi.stats()["collectives"]["nccl"] > 4 * thresholds.CALLS
+        sys.exit(status)
+    """
+    output = launch.script(source, env={"EMULATOR_OWN_GPUS": 1}).stdout
+    limit = profile.load(launch.folder / "tuned.toml").collectives["nccl_within_node"]
+    table = output.partition("by NCCL")[2]
+    assert limit == 8 * KIB and "nccl_within_node: 8KiB" in table and table.count("KiB") >= 4

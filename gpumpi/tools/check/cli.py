@@ -13,7 +13,7 @@ from pathlib import Path
 import gpumpi
 from gpumpi import MPI
 from gpumpi.tools.check import report
-from gpumpi.tools.check.collectives import collective_trials
+from gpumpi.tools.check.collectives import collective_trials, nccl_trials
 from gpumpi.tools.check.findings import NOT_RUN, Outcome, Trial, worst
 from gpumpi.tools.check.layout import Place, pairings
 from gpumpi.tools.check.messages import TABLE, message_trials
@@ -23,12 +23,13 @@ from gpumpi.tools.harness import facts
 from gpumpi.tools.harness.arguments import Parser, byte_count
 from gpumpi.tools.harness.internals import KIB
 from gpumpi.tools.harness.memory import Device
+from gpumpi.tools.harness.nccl import using_nccl
 from gpumpi.tools.harness.pairs import Pair, introduce
 from gpumpi.tools.harness.ranks import WORLD, Refusal, exit_status, local_rank, say, together
 
 PROGRAM = "gpumpi-check"
 SMALLEST, LONGEST_LIMIT = 128 * KIB, 86400
-PARTS = ("messages", "collectives", "queues")
+PARTS = ("messages", "collectives", "queues", "nccl")
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -98,6 +99,7 @@ class Check:
             message_trials(pairs, size),
             collective_trials(groups, device, size),
             queue_trials(pairs, device, size),
+            nccl_trials(device, size),
         )
         chosen = [part for name, part in zip(PARTS, parts, strict=True) if name in self.options.only]
         self.trials = [trial for part in chosen for trial in part]
@@ -111,7 +113,8 @@ class Check:
         if WORLD.rank == 0:
             self.save(trial)
         WORLD.Barrier()
-        outcomes = list(trial.run())
+        with using_nccl(False):  # it has trials of its own, and would hide the ways that the others are to try
+            outcomes = list(trial.run())
         self.watchdog.finished = True
         gathered = WORLD.gather(outcomes)
         trial.outcome = WORLD.bcast(gathered and worst([outcome for each in gathered for outcome in each]))

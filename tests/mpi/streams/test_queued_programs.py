@@ -36,6 +36,8 @@ def pytest_generate_tests(metafunc):
 class Program:
     """`shared` draws the same on every rank, and `own` does not."""
 
+    operations = (MPI.BXOR, MPI.BOR, MPI.BAND)
+
     def __init__(self, comm, seed, long_size):
         self.comm, self.shared, self.own = comm, random.Random(seed), random.Random(f"{seed} {RANK}")
         self.long_size, self.arrays, self.persistent, self.floats = long_size, [], [], []
@@ -86,7 +88,7 @@ class Program:
             for spec in arguments if call.endswith("w") else ():
                 spec[1:] = [size] * blocks, [size * at for at in range(blocks)], [MPI.BYTE] * blocks
             arguments += ([size] * SIZE,) * (call == "Reduce_scatter")
-            arguments += (self.shared.choice([MPI.BXOR, MPI.BOR, MPI.BAND]),) * ("educe" in call)
+            arguments += (self.shared.choice(self.operations),) * ("educe" in call)
             arguments += (root,) * (call.removesuffix("v") in ("Reduce", "Gather", "Scatter"))
         return lambda **keywords: getattr(comm, call)(*arguments, **keywords)
 

@@ -59,7 +59,7 @@ def schedule_of(name: str, nbytes: int, rank: int, node_of: list[int]) -> tuple[
     team, schedule = Team(rank, list(range(len(node_of))), node_of), Schedule()
     plan = plan_of(name, nbytes, team)
     if name == "Alltoall":
-        exchange_in_turns(TeamCall(team), plan.source.messages(), plan.target.messages(), schedule)
+        exchange_in_turns(TeamCall(team), plan.source.messages(), plan.target.messages(), limits.turns, schedule)
         ticks, scratch = -(-team.size // limits.turns), 0
     else:
         (pipeline := Pipeline(plan, TeamCall(team), schedule)).build()

@@ -18,6 +18,7 @@ class Limits:
     narrow: int  # between nodes, an array up to this size takes one rail
     own_message: int  # from this size on, a block is not joined with others
     turns: int  # the peers with which an `Alltoall` has messages under way
+    has_fast_network: bool
     # Above the next two, NCCL takes a call. All ranks have the same.
     nccl_between_nodes: int
     nccl_within_node: int
@@ -28,6 +29,7 @@ class Limits:
         self.scratch, self.staged = 32 * MIB, (BUILT_IN.collectives | selector.profile.collectives)["staged"]
         self.narrow, self.own_message, self.turns = 32 * KIB, 512 * KIB, 32
         self.nccl_between_nodes = self.nccl_within_node = ANY_SIZE
+        self.has_fast_network = has_fast_network()
         self.load()
 
     def wanted_for_nccl(self) -> list[int]:
@@ -35,7 +37,7 @@ class Limits:
         sizes = BUILT_IN.collectives | selector.profile.collectives
         if settings.nccl is not None:
             return [0 if settings.nccl else ANY_SIZE] * 2
-        pays: bool = "nccl_between_nodes" in selector.profile.collectives or has_fast_network()
+        pays: bool = "nccl_between_nodes" in selector.profile.collectives or self.has_fast_network
         return [sizes["nccl_between_nodes"] if pays else ANY_SIZE, sizes["nccl_within_node"]]
 
     def load(self) -> None:

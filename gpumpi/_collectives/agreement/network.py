@@ -1,7 +1,7 @@
 # cython: language_level=3
 """Between nodes, a vote is a dissemination of control records, in which each step reaches twice as far.
 
-Only the first rank of each node takes part in that, for its *followers*: it asks them before, and tells them afterwards.
+Only the first rank of each node takes part in that, for its *followers*: it asks them before, and tells them after.
 The team's first vote carries every rank's number for it, and there each rank stands for itself.
 
 A rank that gives its call to the library sends nothing, so that a program without device arrays pays nothing. Its
@@ -18,6 +18,7 @@ from cython.cimports.gpumpi._p2p import c_wire
 from gpumpi._collectives.agreement.base import Agreement
 from gpumpi._core.progress import RECEIVE, Source, progress
 from gpumpi._core.registry import Registry, registry
+from gpumpi._core.team import Team
 from gpumpi._p2p.arrivals import ControlInbox, Listener, control_inbox
 from gpumpi._p2p.control import Control, control
 from gpumpi._p2p.peers import Peer, peers

@@ -31,13 +31,17 @@ def exchange(
 
 
 def exchange_in_turns(
-    call: TeamCall, outgoing: list[tuple[int, Buffer]], incoming: list[tuple[int, Buffer]], schedule: Schedule
+    call: TeamCall,
+    outgoing: list[tuple[int, Buffer]],
+    incoming: list[tuple[int, Buffer]],
+    at_once: int,
+    schedule: Schedule,
 ) -> None:
-    """An `Alltoall` of many ranks. In each turn every rank sends equally far, and only some turns are under way."""
+    """An `Alltoall`. In each turn every rank sends equally far, and only some turns are under way."""
     turn: int
     me, size = call.team.rank, call.team.size
     exchange(call, outgoing[me : me + 1], incoming[me : me + 1], schedule)
-    turns: list[list[int]] = [[]] * limits.turns
+    turns: list[list[int]] = [[]] * at_once
     for turn in range(1, size):
         (source, target), (destination, block) = incoming[(me + size - turn) % size], outgoing[(me + turn) % size]
         arrived: int = schedule.add(call.receive(target, source), (), turns[turn - 1])

@@ -291,7 +291,7 @@ class Cliques:
 
     def wish(self, group: int, gpu: Gpu | None) -> int:
         """0 if this caller cannot have NCCL now. Otherwise it is the same on ranks that would use one clique."""
-        if self.queues or PyThread_get_thread_ident() != _MAIN_THREAD:
+        if self.queues or cython.cast(cython.longlong, PyThread_get_thread_ident()) != _MAIN_THREAD:
             return 0
         clique: Clique | None = self.by_group.get(group)
         if clique is not None:

@@ -30,6 +30,12 @@ def _broadcast_buffer(plan: Plan) -> Buffer:
     return detached((plan.source if plan.root == plan.team.rank else plan.target).part(0))
 
 
+def turns_at_once(plan: Plan) -> int:
+    """Of an `Alltoall`; ranks may differ in it. Over sockets, long messages slow each other down."""
+    over_sockets: bool = plan.team.spans_nodes and not job.aware and not limits.has_fast_network
+    return 1 if over_sockets and plan.block >= limits.own_message else limits.turns
+
+
 def schedule_for(plan: Plan, failure: BaseException | None) -> Schedule:
     schedule: Schedule = Schedule()
     call: TeamCall = TeamCall(plan.team)
@@ -44,8 +50,8 @@ def schedule_for(plan: Plan, failure: BaseException | None) -> Schedule:
         way = "p2p"
     elif plan.overwrites:
         swap(call, plan.target.messages(), plan.gpu, schedule)
-    elif role == c_roles.ALLTOALL and plan.team.size > limits.turns:
-        exchange_in_turns(call, plan.source.messages(), plan.target.messages(), schedule)
+    elif role == c_roles.ALLTOALL and plan.team.size > (at_once := turns_at_once(plan)):
+        exchange_in_turns(call, plan.source.messages(), plan.target.messages(), at_once, schedule)
     else:
         exchange(call, plan.source.messages(), plan.target.messages(), schedule)
     counters.collectives[way] += 1

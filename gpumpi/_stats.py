@@ -58,6 +58,7 @@ def stats() -> dict[str, Any]:
             "overlapped": counters.overlapped_launches,
             "borrowed": counters.borrowed_allocations,
             "packets": counters.packet_sends,
+            "nccl": counters.queued_by_nccl,
         },
         "spills": counters.spills,
         "mappings": {"open": mappings.open_count, "opened": counters.mappings_opened, "hits": counters.mapping_hits},

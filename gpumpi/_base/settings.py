@@ -96,6 +96,7 @@ class Settings:
     report: bool = False
     standby: bool = True
     collectives: str = "auto"
+    nccl: bool | None = None
 
 
 PARSERS: dict[str, Callable[[str], Any]] = {
@@ -118,6 +119,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "GPUMPI_REPORT": parse_switch,
     "GPUMPI_STANDBY": parse_switch,
     "GPUMPI_COLLECTIVES": parse_collectives,
+    "GPUMPI_NCCL": parse_awareness,
 }
 
 

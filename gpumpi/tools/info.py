@@ -17,6 +17,7 @@ from gpumpi.tools.harness.collectives import checked_call
 from gpumpi.tools.harness.counting import counting
 from gpumpi.tools.harness.internals import ANY_SIZE, KIB, PROTOCOL_NAMES, format_size, limits, pools, selector
 from gpumpi.tools.harness.memory import Device
+from gpumpi.tools.harness.nccl import nccl_obstacle, using_nccl
 from gpumpi.tools.harness.pairs import ROUTE_MEANINGS, Pair, Unusable, WrongData, first_pair, obstacle
 from gpumpi.tools.harness.ranks import WORLD, exit_status, local_rank, say
 from gpumpi.tools.harness.tables import Rows, section
@@ -35,6 +36,7 @@ class Findings:
     verdicts: dict[str, str]
     route: str | None = None
     collectives: dict[str, str] = field(default_factory=dict)
+    nccl: str = "not tried"
 
 
 def verdict(pair: Pair, protocol: str) -> str:
@@ -62,6 +64,14 @@ def try_collective(pair: Pair, name: str) -> str:
     return ": ".join([*counts["collectives"], *counts["left_to_library"]]) if intact else WRONG_DATA
 
 
+def try_nccl(pair: Pair) -> str:
+    if reason := nccl_obstacle(pair.comm, pair.device):
+        return f"not usable: {reason}"
+    with using_nccl(True):
+        way = try_collective(pair, "Allreduce")
+    return "works" if way == "nccl" else way
+
+
 def try_protocols() -> Findings:
     """Collective. The findings are rank 0's."""
     place, device, problem = local_rank(), None, None
@@ -78,11 +88,14 @@ def try_protocols() -> Findings:
     pair, paired = first_pair(comm, device), comm.size == 2
     verdicts = {name: verdict(pair, name) for name in PROTOCOL_NAMES}
     collectives = {name: try_collective(pair, name) for name in ("Allreduce", "Alltoall")}
+    nccl = try_nccl(pair)
     comm.Free()
     if paired:
-        return Findings(f"tried between ranks 0 and 1: {ROUTE_MEANINGS[pair.route]}", verdicts, pair.route, collectives)
+        return Findings(
+            f"tried between ranks 0 and 1: {ROUTE_MEANINGS[pair.route]}", verdicts, pair.route, collectives, nccl
+        )
     why = f"on rank 1, {problems[1]}" if WORLD.size > 1 else f"`mpiexec -n 2 {PROGRAM}` tries two processes"
-    return Findings(f"tried from this process to itself; {why}", verdicts, None, collectives)
+    return Findings(f"tried from this process to itself; {why}", verdicts, None, collectives, nccl)
 
 
 def changed_settings() -> Rows:
@@ -122,6 +135,17 @@ def thresholds() -> Rows:
     yield "between nodes", f"{format_size(limits.staged)} through the library"
 
 
+def nccl_rows(found: Findings) -> Rows:
+    try:
+        yield "version", internals.nccl.load().version
+    except gpumpi.DeviceError as error:
+        yield "version", f"none: {error}"
+    yield "trial", found.nccl
+    yield "fast network", "yes" if internals.nccl.has_fast_network() else "no RDMA device or plug-in was found"
+    for where, limit in {"between nodes": limits.nccl_between_nodes, "within a node": limits.nccl_within_node}.items():
+        yield where, "never" if limit == ANY_SIZE else f"calls above {format_size(limit)}"
+
+
 def report(arguments: Sequence[str] | None) -> int:
     Parser(PROGRAM, description=__doc__).parse_args(arguments)
     found = try_protocols()
@@ -136,6 +160,7 @@ def report(arguments: Sequence[str] | None) -> int:
             f"Protocols ({found.where})": found.verdicts.items(),
             f"Collectives (the way that those ranks took for {format_size(TRIAL_SIZE)})": found.collectives.items(),
             "Thresholds (up to which a collective goes through the host)": thresholds(),
+            "NCCL": nccl_rows(found),
             "Fallbacks": reasons,
         }
         for heading, rows in sections.items():
@@ -144,7 +169,7 @@ def report(arguments: Sequence[str] | None) -> int:
         for route, meaning in ROUTE_MEANINGS.items():
             heading = f"{route}: {meaning}" + " (ranks 0 and 1)" * (route == found.route)
             say(indent(section(heading, selection(route)), "  "))
-    return int(WRONG_DATA in [*found.verdicts.values(), *found.collectives.values()])
+    return int(WRONG_DATA in [*found.verdicts.values(), *found.collectives.values(), found.nccl])
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

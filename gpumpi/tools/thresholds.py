@@ -1,18 +1,21 @@
-"""For gpumpi-tune: up to which size an `Allreduce` is quicker through the host than on the GPU."""
+"""For gpumpi-tune: at which sizes an `Allreduce` is quickest through the host, on the GPU, or by NCCL."""
 
 from dataclasses import dataclass, field
 from statistics import median
 
 from gpumpi import MPI
 from gpumpi.tools.harness.counting import counting
-from gpumpi.tools.harness.internals import BUILT_IN, KIB, MIB, exporter, format_size, limits
+from gpumpi.tools.harness.internals import ANY_SIZE, BUILT_IN, KIB, MIB, exporter, format_size, format_threshold, limits
+from gpumpi.tools.harness.nccl import using_nccl
 from gpumpi.tools.harness.pairs import Pair
 from gpumpi.tools.harness.tables import section
 from gpumpi.tools.harness.timing import samples
 
 SIZES = [KIB << 2 * step for step in range(7)]
 HOST_WAYS, GPU_WAYS = {"host", "staged"}, {"mapped", "shares"}
+NCCL_SIZES = [KIB << 2 * step for step in range(9)]
 CALLS = 20
+MARGIN = 0.05
 
 
 @dataclass
@@ -33,7 +36,26 @@ class Crossing:
         return f"{table}\n{self.name}: {format_size(self.limit())}"
 
 
-def time_calls(pair: Pair, size: int) -> float:
+class NcclCrossing(Crossing):
+    """Its seconds are without NCCL, and with it."""
+
+    def limit(self) -> int:
+        """Halfway to the size from which NCCL always wins clearly."""
+        lost = [size for size, (own, nccl) in self.seconds.items() if nccl > (1 - MARGIN) * own]
+        return ANY_SIZE if max(self.seconds) in lost else 2 * max(lost, default=0)
+
+    def is_conclusive(self) -> bool:
+        """That NCCL loses at small sizes says nothing of large ones."""
+        return self.limit() != ANY_SIZE or max(self.seconds) > BUILT_IN.collectives["nccl_between_nodes"]
+
+    def summary(self) -> str:
+        rows = [[format_size(size), *(f"{each * 1e6:.1f}" for each in both)] for size, both in self.seconds.items()]
+        table = section("Sums in microseconds:", rows, ["size", "without NCCL", "by NCCL"], "right")
+        verdict = format_threshold(self.limit()) if self.is_conclusive() else "left as it is, for lack of large sizes"
+        return f"{table}\n{self.name}: {verdict}"
+
+
+def time_calls(pair: Pair, size: int, op: MPI.Op = MPI.MAX) -> float:
     """The slower rank's seconds for one call."""
     comm, device = pair.comm, pair.device
     source, target = ((memory[:size], MPI.FLOAT) for memory in (device.outgoing, device.incoming))
@@ -44,7 +66,7 @@ def time_calls(pair: Pair, size: int) -> float:
         comm.Barrier()
 
     before_each = take_a_turn if pair.route == "turns" else None
-    return max(comm.allgather(median(samples(lambda _: comm.Allreduce(source, target, MPI.MAX), CALLS, before_each))))
+    return max(comm.allgather(median(samples(lambda _: comm.Allreduce(source, target, op), CALLS, before_each))))
 
 
 def measure(pair: Pair, largest: int, rounds: int) -> Crossing | None:
@@ -58,7 +80,7 @@ def measure(pair: Pair, largest: int, rounds: int) -> Crossing | None:
             best = []
             for limit, expected in ((64 * MIB, HOST_WAYS), (0, GPU_WAYS)):
                 setattr(limits, crossing.name, limit)
-                with counting(pair.comm) as counts:
+                with using_nccl(False), counting(pair.comm) as counts:
                     seconds = min(time_calls(pair, size) for _ in range(rounds))
                 best += [seconds] * expected.issuperset(counts["collectives"])
             if len(best) == 2:
@@ -66,3 +88,17 @@ def measure(pair: Pair, largest: int, rounds: int) -> Crossing | None:
     finally:
         setattr(limits, crossing.name, usual)
     return crossing if crossing.seconds else None
+
+
+def measure_nccl(pair: Pair, largest: int, rounds: int) -> NcclCrossing:
+    """Collective, once NCCL has started. In turns, so that a slow spell of the machine hits both alike."""
+    crossing = NcclCrossing("nccl_between_nodes" if pair.route == "network" else "nccl_within_node")
+
+    def seconds(size: int, by_nccl: bool) -> float:
+        with using_nccl(by_nccl):
+            return time_calls(pair, size, MPI.SUM)
+
+    for size in (each for each in NCCL_SIZES if each <= largest):
+        own, nccl = zip(*[(seconds(size, False), seconds(size, True)) for _ in range(rounds)], strict=True)
+        crossing.seconds[size] = min(own), min(nccl)
+    return crossing

@@ -171,3 +171,19 @@ def test_the_pairs_cover_every_route(where):
     nodes = {node for node, _ in where}
     assert {node for pair in tried.get("network", ()) for node, _ in pair} == (nodes if len(nodes) > 1 else set())
     assert all(len({node for node, _ in pair}) == 2 for pair in tried.get("network", ()))
+
+
+@emulated
+def test_nccl_has_trials_of_its_own(launch):
+    result = Result(launch, "--only", "collectives", "nccl", env=TWO_GPUS | {"GPUMPI_NCCL": "on"})
+    assert result.status == 0 and result.rows(way="nccl", status="works") == {"blocking", "on a queue"}
+    result = Result(launch, "--only", "nccl", env=TWO_GPUS | {"EMULATOR_FAIL": "ncclCommInitRank"})
+    assert result.status == 0 and len(result.trials(status="not usable")) == 2 and "ncclCommInitRank" in result.text
+
+
+@emulated
+def test_wrong_sums_of_nccl_are_found(launch):
+    first = "from gpumpi._collectives.algorithms import nccl; nccl._NAMES[8] = 'ncclBroadcast'"
+    result = Result(launch, "--only", "nccl", first=first, env=TWO_GPUS)
+    assert result.status == 1 and len(result.trials(status="WRONG DATA")) == 2
+    assert result.report["advice"] == ["GPUMPI_NCCL=off"]

@@ -71,3 +71,14 @@ def test_without_a_usable_driver(launch):
     assert "needs 12 or later" in found["CUDA"]["driver"] and "none was tried" in found["Protocols"]["heading"]
     assert found["Protocols"]["p2p"] == "not usable: no rank has a CUDA driver"
     assert found["Profile"]["tuned for"] == "NVIDIA H200, MPICH" and "up to 24KiB" in found["Selection"]["text"]
+
+
+@emulated
+def test_it_tries_nccl_though_a_job_would_not_take_it(launch):
+    found = info(launch, env={"EMULATOR_OWN_GPUS": 1, "NCCL_NET_PLUGIN": "any"})
+    rows = [found["NCCL"][name] for name in ("version", "trial", "fast network", "between nodes", "within a node")]
+    assert (
+        rows == ["2.32.7", "works", "yes", "calls above 1MiB", "never"] and found["Collectives"]["Allreduce"] != "nccl"
+    )
+    found = info(launch, env={"EMULATOR_OWN_GPUS": 1, "GPUMPI_NCCL": "off"})
+    assert found["NCCL"]["trial"] == "not usable: GPUMPI_NCCL is off" and found["NCCL"]["between nodes"] == "never"

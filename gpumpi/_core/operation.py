@@ -73,12 +73,12 @@ class Operation(Copy):
         _job.outstanding -= 1
         if self.generalized is not None and not self.generalized.completed:
             self.announce() if self.generalized.exported else _unannounced.add(self)
+        if self.trace is not None:
+            self.trace()
         parent: Operation | None = self.parent
         if parent is not None:
             self.parent = None
             parent.on_child_finished(self)
-        if self.trace is not None:
-            self.trace()
 
     def announce(self) -> None:
         """Completes its generalized request, for a caller who waits in the library."""

@@ -6,7 +6,7 @@ from typing import Any
 from gpumpi._base.counters import Tally, counters
 from gpumpi._base.settings import settings
 from gpumpi._memory.pool import Pool
-from gpumpi._memory.pools import SCRATCH_LIMIT, pools
+from gpumpi._memory.pools import CHUNKS_LIMIT, SCRATCH_LIMIT, pools
 from gpumpi._memory.remote import mappings
 from gpumpi._objects.out_of_band import out_of_band
 
@@ -49,6 +49,7 @@ def stats() -> dict[str, Any]:
             "shared": usage([pools.shared], pools.shared.limit),
             "outbox": usage(pools.outboxes.values(), settings.outbox_limit),
             "scratch": usage(pools.scratches.values(), SCRATCH_LIMIT),
+            "chunks": usage(pools.chunk_pools.values(), CHUNKS_LIMIT),
             "tables": usage([*pools.tables.values(), pools.host_tables], 0),
             "user": usage([pools.user], 0),
         },

@@ -50,7 +50,7 @@ class Counters:
         self.queue_links = dict.fromkeys(("p2p", "shared", "proxy", "self"), 0)
         self.fallbacks = {}
         self.collectives = dict.fromkeys(
-            ("staged", "aware", "fan_out", "p2p", "exchange", "rails", "shares", "mapped", "host", "nccl"), 0
+            ("staged", "aware", "fan_out", "p2p", "exchange", "rails", "shares", "mapped", "chunked", "host", "nccl"), 0
         )
         self.left_to_library = {}
 

@@ -12,14 +12,17 @@ from gpumpi._collectives.agreement.node import NodeAgreement
 from gpumpi._collectives.algorithms.direct import Direct
 from gpumpi._collectives.algorithms.exports import copy_side
 from gpumpi._collectives.algorithms.select import schedule_for
+from gpumpi._collectives.limits import Limits, limits
 from gpumpi._collectives.ordering import Entry, Sequence
 from gpumpi._collectives.plan import Plan, Side
 from gpumpi._core.copies import Copies, copies
 from gpumpi._device.cuda import DeviceError
 from gpumpi._library.calls import Mpi, mpi
 from gpumpi._memory.pool import Slot
+from gpumpi._memory.pools import UNBOUNDED
 
 _counters: Counters = counters
+_limits: Limits = limits
 _mpi: Mpi = mpi
 _copies: Copies = copies
 
@@ -50,7 +53,9 @@ class Execution(Entry):
     """After a failure it goes on through its states, so that no other rank is stranded."""
 
     sequence: Sequence
-    plan: Plan
+    plan: Plan  # the call, or the chunk of it that is running
+    whole: Plan | None  # the call, once it runs in chunks
+    offset: int  # of the running chunk in each block
     direct: Direct
     watched_streams: bool
     error_flags: int
@@ -122,6 +127,16 @@ class Execution(Entry):
         else:
             self.state = _FINISHING
             self.direct.end()
+            if self.whole is not None and not self.error_flags:
+                self._begin_chunk(self.offset + self.plan.divisible_length())
+
+    def _begin_chunk(self, offset: int) -> None:
+        assert self.whole is not None
+        if offset == self.whole.divisible_length():
+            _counters.collectives["chunked"] += 1
+            return
+        self.state, self.offset, self.worked, self.watched_streams = _QUEUED, offset, False, True
+        self.plan = self.whole.chunk(offset, _limits.chunk)
 
     def _begin(self) -> None:
         self.state = _AWAITING_STREAMS
@@ -171,11 +186,21 @@ class Execution(Entry):
             self.fail(ValueError(f"the ranks disagree on this {self.name}: a block is longer than its place"))
         elif self.error_flags or not self.worked:
             self.direct.end()
-            self._run_schedule()
+            self._try_another_way()
         else:
-            _counters.collectives["host" if self.direct.on_host else "mapped"] += 1
+            _counters.collectives["host" if self.direct.on_host else "mapped"] += self.whole is None
             copy_side(self.plan.target, False, self)
             self._flush()
+
+    def _try_another_way(self) -> None:
+        """Chunks, if only the arrays were hidden. Otherwise messages take what is left."""
+        if self.whole is not None:
+            self.plan, self.whole = self.whole.chunk(self.offset, UNBOUNDED), None
+        elif not self.error_flags and self.direct.all_described and self.plan.divisible_length():
+            self.whole = self.plan
+            self._begin_chunk(0)
+            return
+        self._run_schedule()
 
     def _run_schedule(self) -> None:
         self.state = _FINISHING

@@ -17,6 +17,7 @@ from gpumpi._memory.regions import Region
 
 _MOST_RANKS_IN_A_SCAN: int = 4096  # each owner holds a row of every rank
 _PER_THREAD_STREAM: int = 2
+_WIDEST_WORD: int = 16  # of the kernels
 _NOBODY: list[int] = []
 _ONE_EDGE: list[int] = [0]
 
@@ -35,7 +36,8 @@ def require(condition: bool) -> None:
 class Side:
     """The blocks that a rank reads, or those that it writes. Each lies on an edge, which leads to a peer."""
 
-    parts: list[Buffer]  # one for each edge, or one that is cut into equal blocks
+    # One for each edge, or one that is cut into equal blocks. A reduce-scatter's chunk has one for each rank.
+    parts: list[Buffer]
     peers: list[int]
     repeats: bool  # the one part is the block of every edge
     nbytes: int
@@ -67,6 +69,13 @@ class Side:
         self.parts = [self.block(edge) for edge in edges]
         self.lead_to([self.peers[edge] for edge in edges], False)
 
+    def narrowed(self, offset: int, length: int) -> Side:
+        """The same range of each of its blocks."""
+        edges: int = min(len(self.peers), 1) if self.repeats else len(self.peers)
+        side: Side = side_of([self.block(edge).slice(offset, length) for edge in range(edges)])
+        side.lead_to(self.peers, self.repeats)
+        return side
+
     def messages(self) -> list[tuple[int, Buffer]]:
         """Each block with its peer, once the streams have been awaited."""
         return [(self.peers[edge], detached(self.block(edge))) for edge in range(len(self.peers))]
@@ -93,6 +102,8 @@ class Plan:
     block: int  # the bytes in each, or in each input of a reduction; 0 if they may differ
     lengths: list[int] | None  # of the blocks of an `Allgatherv` between nodes
     overwrites: bool  # its target is the memory of its source
+    is_chunk: bool  # of a larger call
+    element_size: int  # 0 unless it reduces
     # Of a reduction, with the kernel's numbers.
     element: int
     operation: int
@@ -180,7 +191,7 @@ class Plan:
     def reduce(self, source: Buffer, target: Buffer | None, element_size: int, counts: list[int] | None) -> None:
         """In place, both are the receive buffer. `target` is None where the rank gets no result."""
         team: Team = self.team
-        self.block = source.nbytes
+        self.block, self.element_size = source.nbytes, element_size
         require(0 <= self.root < team.size)
         if team.size > _MOST_RANKS_IN_A_SCAN and self.signature.role in (c_roles.SCAN, c_roles.EXSCAN):
             raise Unsuited("the scan has too many ranks")
@@ -203,6 +214,33 @@ class Plan:
             require(source.address == self.target.part(0).address)
         if self.gpu is not None and self.gpu.missing_kernel is not None:
             raise Unsuited("no kernel does this reduction")
+
+    def divisible_length(self) -> int:
+        """That of the blocks, if the call may run in chunks, and otherwise 0. Every rank finds the same.
+
+        The other calls read each byte once, and so gain nothing over messages.
+        """
+        role: int = self.signature.role
+        if self.sizes is not None:
+            return self.sizes[0] if min(self.sizes) == max(self.sizes) else 0
+        return self.block if self.signature.reduces or role == c_roles.BCAST or role == c_roles.ALLGATHER else 0
+
+    def chunk(self, offset: int, most: int) -> Plan:
+        """The same call on each block's range from `offset` on, with at most so many bytes in its source."""
+        chunk: Plan = plan_for(self.signature, self.team, self.arrays, self.root)
+        blocks: int = 1 if self.sizes is None else len(self.sizes)
+        grain: int = _WIDEST_WORD * max(self.element_size, 1)
+        length: int = min(self.divisible_length() - offset, most // blocks // grain * grain)
+        chunk.gpu, chunk.in_place, chunk.overwrites, chunk.is_chunk = self.gpu, self.in_place, self.overwrites, True
+        chunk.element, chunk.operation, chunk.averages = self.element, self.operation, self.averages
+        chunk.block, chunk.target = blocks * length, self.target.narrowed(offset, length)
+        if self.sizes is None:
+            chunk.source = self.source.narrowed(offset, length)
+        else:
+            chunk.sizes = [length] * blocks
+            chunk.source = side_of([block.slice(offset, length) for block in self.source.part(0).blocks(self.sizes)])
+            chunk.source.lead_to(_ONE_EDGE, False)
+        return chunk
 
     def has_one_stream(self) -> bool:
         """For a source of one part."""

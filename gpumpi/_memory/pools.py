@@ -15,6 +15,7 @@ from gpumpi._memory.regions import Region
 SLAB_SIZE = max(4 * MIB, settings.chunk_size or 0)
 UNBOUNDED = 1 << 60
 SCRATCH_LIMIT = 64 * MIB
+CHUNKS_LIMIT = 32 * MIB
 _counters: Counters = counters
 _KEPT_WHEN_FREE: int = 256 * MIB
 _WORTH_RETURNING: int = 64 << 10
@@ -119,6 +120,7 @@ class Pools:
     user: UserPool
     outboxes: dict[Gpu, Pool]
     scratches: dict[Gpu, Pool]
+    chunk_pools: dict[Gpu, Pool]
     tables: dict[Gpu, Pool]
     host_tables: Pool  # apart from the bounce buffers, which may all be taken just when a copy needs this
 
@@ -128,7 +130,7 @@ class Pools:
         self.shared = SharedPool("shared", settings.pinned_limit // 2, SLAB_SIZE, _LONG_TIMEOUT)
         self.pageable = PageablePool("pageable", UNBOUNDED, 4 * MIB, _SHORT_TIMEOUT)
         self.host_tables = PinnedPool("tables", UNBOUNDED, MIB, _SHORT_TIMEOUT)
-        self.outboxes, self.scratches, self.tables = {}, {}, {}
+        self.outboxes, self.scratches, self.chunk_pools, self.tables = {}, {}, {}, {}
         self.renew_user_pool()
 
     def expect_network(self) -> None:
@@ -147,6 +149,12 @@ class Pools:
         """For the reductions that travel in messages."""
         return self.scratches.get(gpu) or self.scratches.setdefault(
             gpu, DevicePool("scratch", SCRATCH_LIMIT, MIB, _SHORT_TIMEOUT)
+        )
+
+    def chunks(self, gpu: Gpu) -> Pool:
+        """For one collective's source and target. The outbox's slabs are too small, and messages may take them all."""
+        return self.chunk_pools.get(gpu) or self.chunk_pools.setdefault(
+            gpu, DevicePool("chunks", CHUNKS_LIMIT, MIB, _LONG_TIMEOUT)
         )
 
     def address_space(self, nbytes: int) -> Slot:
@@ -178,8 +186,8 @@ class Pools:
         raise MemoryError(f"neither device nor pinned memory is left for {nbytes} bytes of scratch space")
 
     def _own(self) -> list[Pool]:
-        on_devices = [*self.outboxes.values(), *self.scratches.values(), *self.tables.values()]
-        return [self.pinned, self.shared, self.host_tables, *on_devices]
+        on_devices = self.outboxes, self.scratches, self.chunk_pools, self.tables
+        return [self.pinned, self.shared, self.host_tables, *[pool for each in on_devices for pool in each.values()]]
 
     def sweep(self) -> None:
         """A slab that could not be given back now stays in its pool, where it counts and can serve again."""

@@ -50,7 +50,7 @@ _Static_assert(sizeof(Token) == 224, "a token is a multiple of 32 bytes");
 _Static_assert(sizeof(Token) / 2 <= sizeof(WireRecord) - offsetof(WireRecord, transfer), "half of one fits a record");
 
 /* A control message stays under 4 KiB, up to which every MPI library sends without a handshake. */
-enum { WIRE_VERSION = 10, TOKEN_SIZE = sizeof(Token), CONTROL_SIZE = 4000, ALWAYS_EAGER = 4096 };
+enum { WIRE_VERSION = 11, TOKEN_SIZE = sizeof(Token), CONTROL_SIZE = 4000, ALWAYS_EAGER = 4096 };
 
 static inline long long seal_of(const Token *token, long long receiver) {
     unsigned long long seal = receiver, word;

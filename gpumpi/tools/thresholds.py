@@ -12,7 +12,7 @@ from gpumpi.tools.harness.tables import section
 from gpumpi.tools.harness.timing import samples
 
 SIZES = [KIB << 2 * step for step in range(7)]
-HOST_WAYS, GPU_WAYS = {"host", "staged"}, {"mapped", "shares"}
+HOST_WAYS, GPU_WAYS = {"host", "staged"}, {"mapped", "chunked", "shares"}
 NCCL_SIZES = [KIB << 2 * step for step in range(9)]
 CALLS = 20
 MARGIN = 0.05

@@ -147,13 +147,15 @@ def test_more_than_two_gibibytes(run, long):
     program = """
         array, counts = cupy.empty((1 << 31) + 4096, "u1"), support.Counts()
         array.fill(1 + comm.rank)
-        for _ in range(2):
-            comm.Allreduce(MPI.IN_PLACE, array)
+        for protocol in "staged", "p2p", "p2p":
+            with forcing(protocol):
+                comm.Allreduce(MPI.IN_PLACE, array)
         pools = gpumpi.stats()["pools"]
-        ways = [counts["collectives", way] for way in ("shares", "mapped")]
+        ways = [counts["collectives", way] for way in ("shares", "chunked", "mapped")]
         report([int(array[-9:].get()[-1]), ways, pools["scratch"]["reserved"] <= 33 << 20, counts["spills",]])
     """
-    assert json.loads(run(program, timeout=600).stdout) == [[6, [1, 1], True, 0]] * 2
+    job = run(program, env={"GPUMPI_MAPPED_LIMIT": "3GiB"}, timeout=600)
+    assert json.loads(job.stdout) == [[12, [1, 1, 1], True, 0]] * 2
 
 
 def test_one_rank_that_stages_takes_the_others_with_it(run):

@@ -24,6 +24,7 @@ CASES = {
         "bcast:shared",
         "allreduce:p2p",
         "allreduce:staged",
+        "chunks:p2p",
         "average:p2p",
         "alltoall:shared",
         "iallgather:p2p",

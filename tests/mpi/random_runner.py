@@ -300,6 +300,7 @@ def compare(seed):
         expected = Runner(plain_mpi, ReferenceArray, seed % 2).run(steps)
         with pytest.MonkeyPatch.context() as patch, contextlib.nullcontext() if seed % 3 else gpumpi.synchronized():
             patch.setattr(limits, "staged", 64)
+            patch.setattr(limits, "chunk", 32 << 10)
             found = Runner(gpumpi.MPI, TestedArray if seed % 3 else SynchronizedArray, seed % 2).run(steps)
     finally:
         plain_mpi.Detach_buffer()

@@ -4,6 +4,7 @@
 
 Ranks work in pairs. Each window has new bytes, and all of its target array is compared, gaps included.
 After every fourth window come two collectives, an object, and the replay of a graph.
+Beside those four windows, another thread passes device pointers to the library's C functions.
 Then come random programs, which draw from every call, keyword and kind of array.
 """
 
@@ -12,6 +13,7 @@ import gc
 import resource
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cupy
@@ -26,6 +28,7 @@ sys.path.append(str(Path(__file__).resolve().parents[2]))
 from gpumpi._buffers.cache import buffer_cache
 from gpumpi._library.awareness import cuda_support
 from gpumpi._runtime import forcing
+from tests.mpi import from_c
 from tests.mpi.random_runner import compare
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -129,6 +132,26 @@ class Interludes:
         check("replayed Allreduce", self.total.get(), total)
 
 
+class CompiledCaller:
+    def __init__(self):
+        self.comm, self.c, self.device = comm.Dup(), from_c.Caller(), cupy.cuda.Device()
+        self.ramp = np.arange(70_000).astype(np.uint8) >> 4
+        self.mine, self.theirs = cupy.asarray(self.ramp), cupy.asarray(self.ramp)
+
+    def run(self, number):
+        self.device.use()
+        shift, c = np.uint8(number % 7), self.c
+        self.mine.set(self.ramp + shift + np.uint8(comm.rank % 2))
+        for length in (8, 5000, self.ramp.size):
+            mine, theirs, expected = self.mine[:length], self.theirs[:length], self.ramp[:length] + shift
+            requests = [c.request("Irecv", *from_c.row(theirs), peer, 0, self.comm)]
+            c.Send(*from_c.row(mine), peer, 0, self.comm)
+            c.finish("Waitall", requests)
+            assert (theirs.get() == expected + np.uint8(peer % 2)).all(), f"window {number}: wrong message in C"
+            c.Allreduce(mine, *from_c.row(theirs), MPI.MAX, self.comm)
+            assert (theirs.get() == expected + 1).all(), f"window {number}: wrong Allreduce in C"
+
+
 def memory_in_use():
     """The host's and the device's figures leave out what the pools of all ranks account for."""
     # These caches have a fixed size, but new arrays take hours to fill them.
@@ -138,7 +161,10 @@ def memory_in_use():
     [MPI.Request() for _ in range(8192)]  # so many dead ones are kept for later
     gc.collect()
     reserved = {name: pool["reserved"] for name, pool in gpumpi.stats()["pools"].items()}
-    pinned, on_device = reserved["pinned"] + reserved["shared"], reserved["outbox"] + reserved["scratch"]
+    pinned, on_device = (
+        reserved["pinned"] + reserved["shared"],
+        sum(reserved[name] for name in ("outbox", "scratch", "chunks")),
+    )
     all_pinned, all_on_device = comm.allreduce(pinned), comm.allreduce(on_device)
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
     free, total = cupy.cuda.runtime.memGetInfo()
@@ -185,7 +211,7 @@ def main():
     cupy.cuda.Device(comm.rank % cupy.cuda.runtime.getDeviceCount()).use()
     protocols, windows = usable_protocols(), [Window(seed, options.window) for seed in range(LAYOUTS)]
     rounds = max(2, -(-options.messages // (comm.size * len(protocols) * LAYOUTS * options.window)))
-    interludes = Interludes()
+    interludes, compiled, thread = Interludes(), CompiledCaller(), ThreadPoolExecutor(1)
     seconds, number = dict.fromkeys(protocols, 0.0), 0
     warm_up = max(1, int(rounds * WARM_UP))
     for turn in range(rounds):
@@ -194,8 +220,10 @@ def main():
         for protocol in protocols:
             start = time.monotonic()
             with forcing(protocol):
+                beside = thread.submit(compiled.run, number)
                 for window in windows:
                     window.exchange(number := number + 1)
+                beside.result()
                 interludes.run(number)
             seconds[protocol] += time.monotonic() - start
 
@@ -207,7 +235,7 @@ def main():
         for name in protocols:
             print(f"{name:8}{sent[name]:10} messages in {seconds[name]:.1f} s")
         print(f"{'total':8}{sum(sent.values()):10} messages validated")
-        print(f"{number // LAYOUTS} rounds of collectives, objects and replays validated")
+        print(f"{number // LAYOUTS} rounds of collectives, objects, replays and C callers validated")
         print(f"p2p on rank 0: {stats['p2p']}; fallbacks: {stats['fallbacks']}")
         print(f"largest growth on any rank after the warm-up: {growth}", flush=True)
     comm.Barrier()

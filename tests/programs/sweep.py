@@ -46,8 +46,17 @@ FUNCTIONS = sorted(set(re.findall(r"(?:ENTRY|ENTRY_AS|EARLY)\((cu\w+)", DRIVER_S
 # These surround other calls or poll, so there are very many of them, all alike.
 REPETITIVE = {"cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent", "cuEventQuery", "cuStreamQuery"}
 REPETITIVE |= {"cuStreamIsCapturing", "cuThreadExchangeStreamCaptureMode", "cuMemGetInfo"}
-COLLECTIVES = ("bcast", "allreduce", "average", "alltoall", "iallgather", "beside_host", "interrupted_collectives")
-WAYS = {"p2p": ["mapped"], "shared": ["host", "fan_out"]}
+COLLECTIVES = (
+    "bcast",
+    "allreduce",
+    "chunks",
+    "average",
+    "alltoall",
+    "iallgather",
+    "beside_host",
+    "interrupted_collectives",
+)
+WAYS = {"p2p": ["mapped", "chunked"], "shared": ["host", "fan_out"]}
 CHUNK = 4096
 SIZE = 2 * CHUNK + 24
 SECONDS_PER_RUN = 10
@@ -55,7 +64,7 @@ files.CHUNK_SIZE = CHUNK
 STAGED = ("files", "packing", "windows", "partitions")
 plain = unpatched(MPI.COMM_WORLD)
 comm, Request = MPI.COMM_WORLD, unpatched_class(MPI.Request)
-limits.host_side_by_side = 256 << 10
+limits.host_side_by_side, limits.chunk = 256 << 10, 64 << 10
 peer = 1 - comm.rank
 
 
@@ -329,6 +338,12 @@ class Run:
             call = functools.partial(comm.Allreduce, MPI.IN_PLACE)
             self.collectively(call, [array], lambda: support.assert_holds(array, 2 * values + 1))
 
+    def chunks(self):
+        """The array can be neither mapped nor packed whole."""
+        values = np.arange(20 << 10)
+        array, call = support.place("async", values + comm.rank), functools.partial(comm.Allreduce, MPI.IN_PLACE)
+        self.collectively(call, [array], lambda: support.assert_holds(array, 2 * values + 1))
+
     def average(self):
         """Beside a host array, so the library gets it widened. And then in the kernel."""
         for kind in ("device" if comm.rank else "host", "device"):
@@ -418,7 +433,7 @@ def forget_the_gpu():
     plain.Barrier()
     with progress:
         pools.close()
-        for cache in (pools.outboxes, pools.scratches, pools.tables, copiers.all, gpus.by_ordinal):
+        for cache in (pools.outboxes, pools.scratches, pools.chunk_pools, pools.tables, copiers.all, gpus.by_ordinal):
             cache.clear()
         pairs.verdicts.clear()
         sequences.get(comm).node.out_of_reach = False

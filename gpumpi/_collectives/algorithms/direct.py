@@ -4,6 +4,8 @@
 Each rank exports what it reads and writes, in a descriptor on its control block: the array's own allocation, or else a
 packed copy in its outbox or in shared host memory. If all of that is on the host, the CPUs do the work, and otherwise
 one kernel on each rank. Of the ranks that share a GPU, the first works for all, which saves launches and switches.
+
+Where the arrays can be neither mapped nor packed whole, `execution.py` runs the call in chunks, each of them this way.
 """
 
 import cython
@@ -75,6 +77,7 @@ class Direct:
     bases: Stack
     on_host: bool
     overwrites: bool  # on some rank
+    all_described: bool
     all_sources: bool  # are exported
     all_targets: bool
 
@@ -127,7 +130,7 @@ class Direct:
         """Once all ranks are ready: whether the call can run this way. Every rank finds the same."""
         rank: int
         self.on_host = self.all_sources = self.all_targets = True
-        self.overwrites = False
+        self.overwrites = self.all_described = False
         for rank in range(self.team.size):
             index: int = c_block.descriptor_on(self.node.lines[rank])
             if index < 0:
@@ -140,6 +143,7 @@ class Direct:
             self.on_host &= not descriptor.sides[_SOURCE].region.gpu and not descriptor.sides[_TARGET].region.gpu
             self.overwrites |= descriptor.overwrites
         self.on_host &= self.all_sources and self.all_targets
+        self.all_described = True
         if self.plan.signature.reduces:
             return self.all_sources and self.all_targets
         return self.all_sources or self.all_targets

@@ -13,7 +13,7 @@ from gpumpi._core.job import Job, job
 from gpumpi._core.operation import Group
 from gpumpi._device.gpu import Gpu
 from gpumpi._memory.pool import Pool, Slot
-from gpumpi._memory.pools import Pools, pools
+from gpumpi._memory.pools import CHUNKS_LIMIT, Pools, pools
 from gpumpi._memory.regions import Region
 from gpumpi._p2p.arrivals import control_inbox
 from gpumpi._p2p.peers import Peers, peers
@@ -31,7 +31,7 @@ _direct: DirectSend = cython.cast(DirectSend, next(each for each in PROTOCOLS if
 _outbox: Outbox = cython.cast(Outbox, next(each for each in PROTOCOLS if type(each) is Outbox))
 # Each size of slot takes a slab of its own, which all ranks then map.
 _LEAST_SLOT: int = 256 << 10
-_PER_THREAD_STREAM: int = 2
+_CHUNK_SLOT: int = CHUNKS_LIMIT // 2
 
 
 class Exporter:
@@ -45,7 +45,7 @@ class Exporter:
         return self.shares or _outbox.allowed
 
     def export(self, plan: Plan, in_reach: bool) -> bool:
-        """False if the call must travel in messages. Even so, a side that is large and has gaps may stay hidden."""
+        """False if the call must travel in messages. Even so, a large side that cannot be mapped stays hidden."""
         gpu: Gpu | None = plan.gpu
         if gpu is None:
             return True
@@ -54,26 +54,27 @@ class Exporter:
             _limits.load()
         first: str | None = _selector.first
         maps: bool = in_reach and _outbox.allowed and (first is None or first == "p2p")
-        if self.shares and (first is None or first == "shared"):
+        if self.shares and (first is None or first == "shared") and not plan.is_chunk:
             if not gpu.contested and plan.larger_side() <= _limits.host_in_turns:
                 self._hear_of_neighbours(plan)
             if plan.larger_side() <= (
                 _limits.host_side_by_side if maps and not gpu.contested else _limits.host_in_turns
             ):
-                if self._pack(plan.source, _pools.shared, gpu) and self._pack(plan.target, _pools.shared, gpu):
+                shared: Pool = _pools.shared
+                if self._pack(plan.source, shared, gpu, False) and self._pack(plan.target, shared, gpu, False):
                     return True
                 self.withdraw(plan)
         if not maps:
             return False
         # Only where each element of the result comes from the same place in the inputs can it replace one.
         needs_copy: bool = plan.overwrites and (plan.sizes is not None or plan.signature.role == c_roles.ALLTOALL)
-        exported: bool = (not needs_copy and self._share(plan.source)) or self._pack(
-            plan.source, _pools.outbox(gpu), gpu
-        )
-        if needs_copy and not exported:
-            return False
-        if not self._share(plan.target):
-            self._pack(plan.target, _pools.outbox(gpu), gpu)
+        pool: Pool = _pools.chunks(gpu) if plan.is_chunk else _pools.outbox(gpu)
+        is_shared: bool = not (needs_copy or (plan.is_chunk and plan.sizes is not None)) and self._share(plan.source)
+        if not is_shared and not self._pack(plan.source, pool, gpu, plan.is_chunk) and needs_copy:
+            return True
+        # A rank pulls a chunk that only moves straight into its array.
+        if not self._share(plan.target) and (plan.signature.reduces or not plan.is_chunk):
+            self._pack(plan.target, pool, gpu, plan.is_chunk)
         return True
 
     def _hear_of_neighbours(self, plan: Plan) -> None:
@@ -94,13 +95,14 @@ class Exporter:
         side.region = region
         return True
 
-    def _pack(self, side: Side, pool: Pool, gpu: Gpu) -> bool:
+    def _pack(self, side: Side, pool: Pool, gpu: Gpu, is_chunk: bool) -> bool:
+        largest: int = _CHUNK_SLOT if is_chunk else pool.slab_size
         if not side.nbytes:
             return True
-        if side.nbytes > pool.slab_size or (pool is not _pools.shared and _outbox.refusal is not None):
+        if side.nbytes > largest or (pool is not _pools.shared and _outbox.refusal is not None):
             return False
         slot: Slot | None = pool.acquire(
-            pool.slab_size if side.nbytes > _LEAST_SLOT else min(_LEAST_SLOT, pool.slab_size), gpu
+            largest if is_chunk or side.nbytes > _LEAST_SLOT else min(_LEAST_SLOT, largest), gpu
         )
         if slot is None:
             return False

@@ -86,7 +86,8 @@ class Pipeline:
         targets: list[Buffer] = [detached(plan.target.part(0)) if plan.target.nbytes else source] * team.size
         weight: int = 0
         if plan.sizes is not None:
-            self.stages, sources = rails.reduce_scatter(), source.blocks(plan.sizes)
+            self.stages = rails.reduce_scatter()
+            sources = [detached(part) for part in plan.source.parts] if plan.is_chunk else source.blocks(plan.sizes)
         elif role == c_roles.REDUCE and spans_nodes and not is_narrow:
             self.stages = rails.upwards + reverse(rails.scatter(plan.root, team.neighbours(plan.root)))
         elif role == c_roles.REDUCE:

@@ -12,6 +12,7 @@ from gpumpi import MPI
 from gpumpi._base.settings import settings
 from gpumpi._collectives import persistent
 from gpumpi._collectives.limits import limits
+from gpumpi._runtime import forcing
 from tests.mpi import plain as plain_mpi
 from tests.mpi.collectives.test_collectives import CALLS, IN_PLACE, NEIGHBOURS, N
 from tests.mpi.collectives.ways import on_nodes, reasons, ways
@@ -287,7 +288,8 @@ def test_scratch_is_bounded(comm, long):
     if not long:
         pytest.skip("needs --long")
     array, counts = place("async", np.full(5 * limits.scratch // 16, comm.rank + 1)), Counts()
-    comm.Allreduce(MPI.IN_PLACE, array)
+    with forcing("staged"):
+        comm.Allreduce(MPI.IN_PLACE, array)
     array[array.size // 2 :] = 7 * comm.rank
     comm.Alltoall(MPI.IN_PLACE, array)
     assert_holds(array, np.repeat([0, 7] if comm.rank else [3, 3], array.size // 2))

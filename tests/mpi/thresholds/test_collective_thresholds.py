@@ -59,13 +59,25 @@ def test_shares_of_the_ranks_that_work(route):
 
 
 @routes("mapped")
-def test_slots_of_arrays_that_cannot_be_mapped(route, monkeypatch):
+def test_slots_of_arrays_that_cannot_be_mapped(route):
     summed(route.comm, 1)
     slab = pools.outbox(copies.latest.gpu).slab_size
     for size in (256 * KIB, 256 * KIB + 1, slab):
         assert ways(summed(route.comm, min(size, slab), "async")) == {"mapped": 1}
-    monkeypatch.setattr(limits, "scratch", 32 * MIB)
-    assert ways(summed(route.comm, slab + 1, "async")) == {"shares": 1}
+    assert ways(summed(route.comm, slab + 1, "async")) == {"chunked": 1}
+
+
+@routes("mapped")
+@pytest.mark.parametrize("size, chunks", [(16 * MIB, 1), (16 * MIB + 1, 2)])
+def test_size_of_a_chunk(route, size, chunks):
+    if route.comm.size != 2:
+        pytest.skip("two ranks are enough for so much data")
+    summed(route.comm, 1)
+    node = sequences.get(route.comm).node
+    array, runs, counts = place("async", pattern(size, route.comm.rank)), node.run, Counts()
+    route.comm.Bcast(array)
+    assert_holds(array, pattern(size))
+    assert (ways(counts), node.run - runs) == ({"chunked": 1}, 1 + chunks)
 
 
 @routes("mapped")

@@ -92,9 +92,9 @@ def parse_chunks(rows: Any, where: str) -> BySize[int]:
     return by_size(entries, where)
 
 
-def parse_threshold(size: object, where: str) -> int:
+def parse_threshold(size: object, where: str, never: int = ANY_SIZE) -> int:
     try:
-        return ANY_SIZE if str(size).strip().lower() == "never" else parse_size(str(size))
+        return never if str(size).strip().lower() == "never" else parse_size(str(size))
     except ValueError as error:
         raise ValueError(f"{where}: {size!r}: {error}") from None
 
@@ -121,7 +121,7 @@ def parse(text: str) -> Profile:
         {name: parse_chunks(rows, f"chunks.{name}") for name, rows in chunks.items()},
         {key: expect(value, str, f"hardware.{key}").strip() for key, value in hardware.items() if value != ""},
         {name: parse_threshold(size, f"collectives.{name}") for name, size in collectives.items()},
-        {route: parse_threshold(size, f"packets.{route}") for route, size in packets.items()},
+        {route: parse_threshold(size, f"packets.{route}", 0) for route, size in packets.items()},
     )
 
 

@@ -15,8 +15,10 @@ from gpumpi._buffers.spec import Specs, specs
 from gpumpi._device.gate import Gate, gate
 from gpumpi._device.gpu import Gpu
 from gpumpi._streams.sequencer import Sequencer
+from gpumpi._streams.waiting import WaitingKernels, waiting_kernels
 
 _gate: Gate = gate
+_waiting: WaitingKernels = waiting_kernels
 _libraries: Libraries = libraries
 _buffer_cache: BufferCache = buffer_cache
 _specs: Specs = specs
@@ -128,6 +130,7 @@ class QueueCall:
         for stream in self.others:
             sequencer.order_with(stream)
         sequencer.enter(self.stream)
+        _waiting.forget_finished(sequencer)
 
     def leave(self, sequencer: Sequencer, arrays: object) -> None:
         """A memory pool knows only of an array's use on the current stream, so on any other the queue keeps it."""

@@ -30,7 +30,7 @@ from gpumpi._streams.status import CLOSED, GIVEN_UP, OUT_OF_STEP, RANK_FAILED, Q
 from gpumpi._streams.waiting import waiting_kernels
 
 # In seconds.
-SPIN_FOR, LONGEST_PAUSE = 0.002, 0.01
+SPIN_FOR, LONGEST_PAUSE, AFTER_A_FAULT = 0.002, 0.01, 1.0
 # When every rank has made its last call, and its kernel has run for so many of the longest pauses without anything
 # moving, nothing ever will.
 QUIET_PAUSES = 100
@@ -90,7 +90,13 @@ class Abandoned(QueueError):
 class Queue:
     """All of a queue but its calls."""
 
-    def __init__(self, comm: MPI.Intracomm, stream: object, protocols: Container[str] = settings.protocols) -> None:
+    def __init__(
+        self,
+        comm: MPI.Intracomm,
+        stream: object,
+        protocols: Container[str] = settings.protocols,
+        allows_nccl: bool = False,
+    ) -> None:
         """Collective. It needs no rank's GPU to be idle, but for loading the kernel of a process's first queue."""
         self.comm = MPI.Intracomm(comm).Dup()
         self.comm.Set_errhandler(MPI.ERRORS_RETURN)
@@ -116,7 +122,7 @@ class Queue:
         if self.sequencer.takes_turns:
             self.sequencer.takes_turns, self.ordering.early = self.has_stream_waits(), False
         self.call = QueueCall(self.sequencer, stream)
-        self.nccl = QueueNccl(self.sequencer, self.comm)
+        self.nccl = QueueNccl(self.sequencer, self.comm, allows_nccl)
         waiting_kernels.add(self.sequencer)
         queues.live.append(self)
 
@@ -198,15 +204,20 @@ class Queue:
             sequencer.leave()
         finally:
             self.call.end()
+        patience = 0.0
         for _ in pauses():
             sequencer.direct_reads.map_listed()
             if self.gpu.has_fired(sequencer.running.event):
                 break
-            if self.status.waits():  # a fault may be what it waits on
-                self.status.check(sequencer.rank)
+            if self.status.waits():
+                # A fault may be what it waits on. But other lanes may still be filling a receive that was too short.
+                if self.status.has_fault() or self.status.is_aborted():
+                    patience = patience or time.monotonic() + AFTER_A_FAULT
+                    if self.status.is_aborted() or time.monotonic() > patience:
+                        self.status.check(sequencer.rank)
                 if not job.threaded:
                     self.warn_of_stall()
-        sequencer.forget_finished()
+        waiting_kernels.forget_finished(sequencer)
         if disposal.regions:
             disposal.run()
         self.status.check(sequencer.rank)
@@ -303,9 +314,12 @@ class Queue:
         """Unless a kernel or a graph may still run."""
         if self.status.is_released():
             return True
-        with suppress(DeviceError):
-            self.sequencer.forget_finished()
-        if self.sequencer.graphs or not self.sequencer.is_idle():
+        if gate.admits(False):
+            try:
+                self.sequencer.forget_finished(0)
+            except DeviceError:  # then nothing runs any more
+                self.sequencer.used.clear()
+        if self.sequencer.graphs or self.sequencer.used or not self.sequencer.is_idle():
             return False
         waiting_kernels.remove(self.sequencer)
         self.sequencer.direct_reads.close()

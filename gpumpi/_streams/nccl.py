@@ -30,8 +30,8 @@ class QueueNccl:
     scratch: LaunchMemory
     lane_memory: int  # for a launch beside the queue's own
 
-    def __init__(self, sequencer: Sequencer, comm: Any) -> None:
-        """Collective."""
+    def __init__(self, sequencer: Sequencer, comm: Any, is_allowed: bool) -> None:
+        """Collective. NCCL needs all ranks to capture a call or none, which only the program can promise."""
         self.sequencer, self.scratch, self.is_guarded = (
             sequencer,
             LaunchMemory(sequencer.gpu),
@@ -39,16 +39,18 @@ class QueueNccl:
         )
         self.limit = limit_for(len(sequencer.routes.nodes) > 1, sequencer.size)
         if self.limit != ANY_SIZE:
-            self.clique = self._join(comm)
+            self.clique = self._join(comm, is_allowed or limits.nccl_is_forced)
         if self.clique is None:
             self.limit = ANY_SIZE
         else:
             cliques.owner = cython.cast(object, self).on_failure
-        cliques.queues, self.is_open = cliques.queues + 1, True
+        with cliques.starting:
+            cliques.queues, self.is_open = cliques.queues + 1, True
 
-    def _join(self, comm: Any) -> Clique | None:
+    def _join(self, comm: Any, is_allowed: bool) -> Clique | None:
         world_ranks: list[int] = communicators.get(comm).world_ranks(None)
-        wish: int = 0 if MPI.UNDEFINED in world_ranks else cliques.wish(group_of(world_ranks), self.sequencer.gpu)
+        is_allowed &= MPI.UNDEFINED not in world_ranks
+        wish: int = cliques.wish(group_of(world_ranks), self.sequencer.gpu) if is_allowed else 0
         clique: Clique | None = cliques.by_group.get(group_of(world_ranks))
         try:
             if not self.is_guarded:

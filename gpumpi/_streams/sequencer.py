@@ -141,7 +141,6 @@ class Sequencer:
             self.pending, self.suspended = [], 0
             raise RuntimeError("a request that was started in a capture must be waited for in that capture")
         if capture and capture != self.captured.capture:
-            self.forget_finished()
             self.graphs.append((self.ordering.watch_graph(), []))
             self.ordering.wait(stream, self.running.event, True)
             self.ordering.look_at(stream)
@@ -351,16 +350,17 @@ class Sequencer:
         if self.tail.capture:
             self.graphs[-1][1].append(thing)
             return
-        self._forget_used()
         self.used.append((self._record(0), thing))
 
-    def _forget_used(self) -> None:
-        while self.used and self.gpu.has_fired(self.used[0][0]):
-            self.gpu.spare_events.push(self.used.popleft()[0])
+    def ended_graphs(self) -> int:
+        return sum([graph[0].is_over() for graph in self.graphs]) if self.graphs else 0
 
-    def forget_finished(self) -> None:
-        self._forget_used()
-        self.graphs = [graph for graph in self.graphs if not graph[0].is_over()]
+    def forget_finished(self, spared: int) -> None:
+        """While it keeps more than so many. That may free arrays, so `waiting.py` chooses the moment."""
+        while len(self.used) > spared and self.gpu.has_fired(self.used[0][0]):
+            self.gpu.spare_events.push(self.used.popleft()[0])
+        if self.ended_graphs() > spared:
+            self.graphs = [graph for graph in self.graphs if not graph[0].is_over()]
 
     def give_back_events(self) -> None:
         for event in (self.running.event, self.captured.event):

@@ -121,6 +121,9 @@ class Status:
     def is_aborted(self) -> bool:
         return cython.cast(cython.pointer(QueueStatus), self.address).abort != 0
 
+    def has_fault(self) -> bool:
+        return cython.cast(cython.pointer(QueueStatus), self.address).fault != 0
+
     def has_disagreed(self) -> bool:
         return cython.cast(cython.pointer(QueueStatus), self.address).abort == c_link.DISAGREED
 

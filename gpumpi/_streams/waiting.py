@@ -11,6 +11,8 @@ from gpumpi._streams.sequencer import Sequencer
 _gate: Gate = gate
 _mpi: Mpi = mpi
 _progress: Progress = progress
+# The calls, and the graphs, whose arrays a queue may keep for a better moment.
+_SPARED: int = 8
 
 
 class WaitingKernels(Holder):
@@ -38,6 +40,33 @@ class WaitingKernels(Holder):
             return not (_progress.in_round and _progress.owner == thread and _gate.is_locked())
         for sequencer in self.sequencers:
             if sequencer.in_call or not sequencer.is_idle() or (thread == _progress.thread and sequencer.has_graphs()):
+                return False
+        return True
+
+    def forget_finished(self, own: Sequencer) -> None:
+        """Before a call's launches, or after a wait for them.
+
+        To let go of an array may free it, which waits for every kernel. If the program has dropped it while no queue
+        was busy, then the next call of any queue finds them so, unless a graph has been launched since.
+        """
+        sequencer: Sequencer
+        is_due: bool = False
+        has_graphs: bool = False
+        for sequencer in self.sequencers:
+            has_graphs |= len(sequencer.graphs) > 0
+            is_due |= len(sequencer.used) > 0 or sequencer.ended_graphs() > 0
+        if not is_due:
+            return
+        if (has_graphs or len(self.sequencers) > 1) and not own.tail.capture and self._are_idle(own):
+            for sequencer in self.sequencers[:]:
+                sequencer.forget_finished(0)
+        else:
+            own.forget_finished(_SPARED * has_graphs)
+
+    def _are_idle(self, own: Sequencer) -> bool:
+        sequencer: Sequencer
+        for sequencer in self.sequencers:
+            if (sequencer.in_call and sequencer is not own) or not sequencer.is_idle():
                 return False
         return True
 

@@ -12,7 +12,7 @@ PLUGIN, NO_NETWORK = {"NCCL_NET_PLUGIN": "any"}, {"NCCL_NET_PLUGIN": "none", "NC
 # Whether NCCL takes a blocking and a queued sum of 1 MiB, and of just more. Then the fallbacks.
 SUMS = """
     taken = []
-    for make in (lambda: comm, lambda: gpumpi.on_stream(comm)):
+    for make in (lambda: comm, lambda: gpumpi.on_stream(comm, nccl=True)):
         caller = make()
         for count in (1 << 18, (1 << 18) + 1):
             array, counts = support.device(numpy.ones(count, "f4")), support.Counts()
@@ -87,7 +87,7 @@ def test_a_fault_of_the_network_raises_on_all_ranks(run):
     import emulated_driver
     array = support.blank(64)
     comm.Bcast(array)
-    queue = gpumpi.on_stream(comm)
+    queue = gpumpi.on_stream(comm, nccl=True)
     with emulated_driver.failing("ncclCommGetAsyncError" if comm.rank else "none"):
         if not comm.rank:
             queue.Bcast(array, 1)
@@ -116,7 +116,7 @@ def test_sums_repeat_from_run_to_run_and_the_job_ends_with_a_graph_alive(run):
     arrays = [support.device(values[:count]) for count in (100, 300_000) * 2]
     for array in arrays[:2]:
         comm.Allreduce(MPI.IN_PLACE, array)
-    queue = gpumpi.on_stream(comm)
+    queue = gpumpi.on_stream(comm, nccl=True)
     with cupy.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()
         for array in arrays[2:]:
@@ -137,7 +137,7 @@ def test_sums_repeat_from_run_to_run_and_the_job_ends_with_a_graph_alive(run):
 @emulated
 def test_an_uncaught_exception_ends_a_job_whose_kernel_waits(run):
     source = """
-    queue = gpumpi.on_stream(comm)
+    queue = gpumpi.on_stream(comm, nccl=True)
     if not comm.rank:
         queue.Allreduce(MPI.IN_PLACE, support.blank(8, dtype="f4"))
         raise KeyError(gpumpi.stats()["queues"]["nccl"])
@@ -184,3 +184,55 @@ def test_c_on_one_rank_and_python_on_the_other_start_it_together(run):
     report([array.get().sum(), gpumpi.stats()["collectives"]["nccl"]])
     """
     assert json.loads(run(source, env=FORCED).stdout) == [[400, 2]] * 2
+
+
+@emulated
+def test_it_does_not_start_beside_a_queue_that_a_thread_has_made_during_the_vote(run):
+    program = """
+        import threading
+        pair, side = comm.Split(comm.rank == 2), comm.Split(comm.rank == 1)
+        array, word, counts = support.device(numpy.ones(1000)), support.blank(8), support.Counts()
+        gpumpi.on_stream(MPI.COMM_SELF).Free()
+        pair.Iallreduce(MPI.IN_PLACE, array).Wait()
+
+        def beside():
+            time.sleep(0.3)
+            queue = gpumpi.on_stream(side, stream=support.side_stream())
+            if comm.rank == 0:
+                queue.Recv(word, 1)
+                comm.send(None, 1)
+            else:
+                comm.recv(source=0)
+                queue.Send(word, 0)
+            queue.Free()
+
+        thread = threading.Thread(target=(lambda: comm.recv(source=0)) if comm.rank == 1 else beside)
+        thread.start()
+        if comm.rank == 1:
+            thread.join()
+        if comm.rank < 2:
+            pair.Allreduce(MPI.IN_PLACE, array)
+        if comm.rank == 0:
+            comm.send(None, 2)
+        thread.join()
+        before = counts["collectives", "nccl"]
+        pair.Allreduce(MPI.IN_PLACE, array)
+        report([array.get()[0], before, counts["collectives", "nccl"]])
+    """
+    assert json.loads(run(program, ranks=3, env=FORCED).stdout) == [[8, 0, 1], [8, 0, 1], [1, 0, 0]]
+
+
+@emulated
+def test_it_does_not_start_without_a_free_communicator(run, nodes):
+    program = """
+        import contextlib
+        held, array = [], support.device(numpy.ones(1000))
+        with contextlib.suppress(MPI.Exception):
+            while True:
+                held.append(MPI.COMM_SELF.Dup())
+        comm.Allreduce(MPI.IN_PLACE, array)
+        [each.Free() for each in held]
+        report([array.get()[0], [*gpumpi.stats()["fallbacks"]]])
+    """
+    reason = "NCCL: the MPI library has no communicator left for its start"
+    assert json.loads(run(program, env=nodes | FORCED).stdout) == [[2, [reason]]] * 2

@@ -500,3 +500,42 @@ def test_free_reports_an_abandoned_send_that_a_quicker_rank_discards(run):
     """
     sender, receiver = json.loads(run(program, env=PROXY | {"EMULATOR_OWN_GPUS": 1}).stdout)
     assert "has abandoned a queued send" in sender and not receiver
+
+
+@pytest.mark.parametrize("holder", ["queue", "other", "freed"])
+@pytest.mark.parametrize("wait", ["call", "graph"])
+def test_an_array_that_was_dropped_in_a_pause_is_not_freed_under_a_waiting_kernel(run, holder, wait):
+    program = f"""
+        stream, word = support.side_stream(), support.blank(8)
+        queue, junk = gpumpi.on_stream(comm, stream=stream), support.unpooled(64)
+        holder = queue if {holder == "queue"} else gpumpi.on_stream(comm, stream=stream)
+        support.warm_up(comm)
+        step = lambda: queue.Send(word, 0) if comm.rank else queue.Recv(word, 1)
+        if {wait == "graph"}:
+            stream.begin_capture()
+            step()
+            graph = stream.end_capture()
+            step = lambda: graph.launch(stream)
+        if {holder == "freed"}:
+            stream.begin_capture()
+            holder.Bcast(junk)
+            old = stream.end_capture()
+            holder.Free()
+            del old
+        else:
+            holder.Bcast(junk)
+        stream.synchronize()
+        del junk
+        if comm.rank:
+            comm.Recv(support.blank(9), 0)
+        step()
+        queue.Barrier()
+        if {holder != "freed"}:
+            holder.Barrier()
+        if not comm.rank:
+            time.sleep(0.6)  # for the progress thread's chores
+            comm.Send(word[:8], 1, stream=support.side_stream("reader"))
+        queue.synchronize()
+        report(queue.route(peer))
+    """
+    assert json.loads(run(program, env={"EMULATOR_MPS": 1}, timeout=20).stdout) == ["p2p"] * 2

@@ -32,7 +32,7 @@ def blocking(source, total, exchanged):
 
 
 def queued(source, total, exchanged):
-    queue, word, failed = gpumpi.on_stream(comm), support.blank(2), False
+    queue, word, failed = gpumpi.on_stream(comm, nccl=True), support.blank(2), False
     try:
         requests = [queue.Irecv(word[:1], 1 - comm.rank), queue.Isend(word[1:], 1 - comm.rank)]
         queue.Allreduce(source, total)
@@ -77,7 +77,7 @@ def counts_after_a_call():
 
 limits.staged = 0
 with cupy.cuda.Stream(non_blocking=True):
-    gpumpi.on_stream(comm).Free()
+    gpumpi.on_stream(comm, nccl=True).Free()
     for name in ("ncclCommInitRank", "ncclBroadcast", "ncclReduceScatter", "ncclGroupEnd"):
         assert attempt(blocking, name, 1, True) and attempt(queued, name, 2 - (name == "ncclCommInitRank"), True)
     for name in ("cuStreamCreateWithPriority", "cuMemGetInfo", "cuMemAlloc", "cuStreamSynchronize"):

@@ -129,3 +129,8 @@ def test_which_file_is_chosen(monkeypatch, tmp_path):
     assert profile.chosen_path(None) == tmp_path / "gpumpi" / "profile.toml"
     assert profile.chosen_path("None") is None
     assert profile.chosen_path("~/mine.toml") == Path("/home/me/mine.toml")
+
+
+def test_never_means_that_a_way_is_not_taken():
+    parsed = profile.parse("version = 1\n[collectives]\nnccl_within_node = 'never'\n[packets]\np2p = 'Never'")
+    assert (parsed.collectives, parsed.packets) == ({"nccl_within_node": ANY_SIZE}, {"p2p": 0})

@@ -195,12 +195,15 @@ for name in dir(MPI.Intracomm):
 StreamQueue.__module__ = "gpumpi"
 
 
-def on_stream(comm: MPI.Intracomm, *, stream: Any = None) -> StreamQueue:
-    """Collective. A queue for the current GPU, whose calls match only its own. `stream` is their default stream."""
+def on_stream(comm: MPI.Intracomm, *, stream: Any = None, nccl: bool = False) -> StreamQueue:
+    """Collective. A queue for the current GPU, whose calls match only its own. `stream` is their default stream.
+
+    With `nccl` on all ranks, NCCL may make its large collectives. The ranks must then capture and replay them alike.
+    """
     if not isinstance(comm, MPI.Comm) or comm.Is_inter():
         raise TypeError(f"on_stream takes an intracommunicator, not {type(comm).__name__}")
     job.start()
     job.engaged = True
     _give_back()
     edges = (*comm.inoutedges, comm.topology == MPI.CART) if isinstance(comm, MPI.Topocomm) and comm.is_topo else None
-    return StreamQueue(Queue(comm, stream), edges)
+    return StreamQueue(Queue(comm, stream, allows_nccl=bool(nccl)), edges)

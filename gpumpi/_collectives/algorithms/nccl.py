@@ -284,10 +284,12 @@ class Cliques:
     most: int
     longest_start: float
     queues: int  # that are alive
+    starting: Any  # a lock. NCCL's start waits for the whole device, so no thread may make a queue meanwhile.
     owner: Callable[[Clique], None] | None  # tells the queue that NCCL serves of a failure
 
     def __init__(self) -> None:
         self.by_group, self.refused, self.most, self.longest_start = {}, {}, _MOST_CLIQUES, _LONGEST_START
+        self.starting = threading.Lock()
 
     def wish(self, group: int, gpu: Gpu | None) -> int:
         """0 if this caller cannot have NCCL now. Otherwise it is the same on ranks that would use one clique."""
@@ -319,6 +321,11 @@ class Cliques:
 
     def start(self, comm: Any, world_ranks: list[int], gpu: Gpu) -> Clique | None:
         """Collective over a private communicator. All ranks get None, or none does."""
+        with self.starting:
+            # Another thread may have made a queue since this one's wish.
+            return None if any(collect(comm, self.queues)) else self._start(comm, world_ranks, gpu)
+
+    def _start(self, comm: Any, world_ranks: list[int], gpu: Gpu) -> Clique | None:
         clique: Clique | None = None
         reason, version, unique_id = None, "", b""
         try:
@@ -351,12 +358,19 @@ class Cliques:
     def _start_for(self, team: Team, gpu: Gpu) -> Clique | None:
         everyone: Any = job.team_comm.Get_group()
         members: Any = everyone.Incl(team.world_ranks)
-        comm: Any = unpatched(unpatched(job.team_comm).Create_group(members))
+        try:
+            comm: Any = unpatched(unpatched(job.team_comm).Create_group(members))
+        except MPI.Exception:  # on all ranks, since they look for its number together
+            self.refused[group_of(team.world_ranks)] = reason = "the MPI library has no communicator left for its start"
+            counters.fall_back("NCCL", reason)
+            return None
+        finally:
+            members.Free()
+            everyone.Free()
         try:
             return self.start(comm, team.world_ranks, gpu)
         finally:
-            for each in (comm, members, everyone):
-                each.Free()
+            comm.Free()
 
     def run(self, call: NcclCall, group: int, wish: int, plan: Plan) -> bool:
         """A blocking call whose streams are idle, for which all ranks have had one wish. False if NCCL cannot start."""

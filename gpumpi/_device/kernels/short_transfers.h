@@ -115,8 +115,9 @@ struct Mover : Stripe {
     /* Whether the message has come as expected, in either form. Its packets are asked for together with its header. */
     METHOD bool receive() const {
         int polls = 0;
+        /* No packet has the flag 0, which wiped memory has. */
 #pragma unroll 1
-        for (int first = 8 * thread; roles & PACKETS; let_others_run()) {
+        for (int first = 8 * thread; roles & PACKETS && flag_of(fragment); let_others_run()) {
             const ulonglong2 words = load_pair(header(0));
             const bool has_packets = take_packets(first_packet(), flag_of(fragment), stage_at(stage), length, first, threads);
             if (is_of_lap(words.x, fragment) && is_of_lap(words.y, fragment)) {

@@ -66,7 +66,7 @@ def try_nccl(device: Device, stream: int | None, largest: int) -> Iterator[Outco
         return
     before = gpumpi.stats()
     with using_nccl(True):
-        queue = None if stream is None else gpumpi.on_stream(WORLD, stream=stream)
+        queue = None if stream is None else gpumpi.on_stream(WORLD, stream=stream, nccl=True)
         results = [try_calls(WORLD, device, name, [KIB, largest], queue) for name in CALLS]
         if queue is not None:
             queue.Free()

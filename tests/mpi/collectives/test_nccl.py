@@ -52,7 +52,7 @@ def by_nccl(blocking=0, queued=0):
 @pytest.fixture(params=["guarded", "forced"])
 def queue(request, world, nccl, monkeypatch):
     monkeypatch.setattr(limits, "nccl_is_forced", request.param == "forced")
-    queue = gpumpi.on_stream(world)
+    queue = gpumpi.on_stream(world, nccl=True)
     with side_stream("queue"):
         yield queue
     queue.free()
@@ -249,7 +249,7 @@ def test_a_queued_call_does_not_wait_for_the_peers(world, queue, name):
 
 
 def test_one_caller_has_it_at_a_time(world):
-    first, second = gpumpi.on_stream(world), gpumpi.on_stream(world)
+    first, second = gpumpi.on_stream(world, nccl=True), gpumpi.on_stream(world, nccl=True)
     with side_stream("queue"):
         for caller, queued in ((first, 1), (second, 0), (world, 0)):
             with by_nccl(0, queued):
@@ -291,7 +291,7 @@ def test_threads_messages_and_queues_together(world, with_queue):
     """Each rank's threads drift apart, so the ranks see their calls in different orders."""
     warm_up(pair := world.Split(RANK // 2) if not SIZE % 2 else pytest.skip("needs pairs"))
     comms, rounds = [world.Dup() for _ in range(4)], 12
-    third = gpumpi.on_stream(world) if with_queue else world
+    third = gpumpi.on_stream(world, nccl=True) if with_queue else world
     streams = [side_stream(name) for name in ("side", "queue", "reader")]
     arrays = [[device(np.full(70_000, RANK + index)), blank(70_000, dtype=np.int64)] for index in range(4)]
 
@@ -334,7 +334,7 @@ def test_random_programs_of_a_queue(world, monkeypatch, long, forced):
     monkeypatch.setattr(limits, "nccl_is_forced", forced)
     monkeypatch.setattr(limits, "staged", 0)
     circle, counts = world.Create_cart([SIZE], [True]), Counts()
-    queue = gpumpi.on_stream(circle)
+    queue = gpumpi.on_stream(circle, nccl=True)
     with side_stream("queue"):
         for seed in range(100 if long else 3):
             assert Program(queue, seed, 1 << 20).run(True) == Program(circle, seed, 1 << 20).run(False)
@@ -370,3 +370,12 @@ def test_an_abort_ends_its_kernels_and_it_starts_again(world, queue, monkeypatch
     monkeypatch.setattr(limits, "nccl_is_forced", True)
     with by_nccl(1):
         compare(world, world, "Allreduce")
+
+
+def test_a_queue_has_it_only_if_all_ranks_allow_that(world, monkeypatch):
+    monkeypatch.setattr(limits, "nccl_is_forced", False)
+    for keywords, queued in ({}, 0), ({"nccl": RANK != LAST}, 0), ({"nccl": True}, 1):
+        queue = gpumpi.on_stream(world, **keywords)
+        with side_stream("queue"), by_nccl(0, queued):
+            compare(world, queue, "Allreduce")
+        queue.Free()

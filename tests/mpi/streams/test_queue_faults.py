@@ -1,6 +1,7 @@
 """What a queue refuses, and what it reports."""
 
 import functools
+import time
 
 import cupy
 import numpy as np
@@ -79,6 +80,26 @@ def test_long_message_fills_its_buffer_and_no_more(queue):
     assert f"rank {LEFT} has sent {size} bytes with tag 3 to rank {RANK}" in str(error) and "501" in str(error)
     check(queue, target, padded(pattern(size, LEFT)[:501], 1000))
     still_works(queue)
+
+
+def test_a_buffer_is_full_when_its_truncation_is_raised(queue, world):
+    """The sender is late, so the lanes have reported that they wait."""
+    if SIZE == 1:
+        pytest.skip("needs a peer")
+    source = device(pattern(200_000))
+    for _ in range(10):
+        target = blank(150_000)
+        world.Barrier()
+        if RANK == 0:
+            time.sleep(0.05)
+            queue.Send(source, 1)
+            queue.synchronize()
+        elif RANK == 1:
+            queue.Recv(target, 0)
+            with pytest.raises(gpumpi.QueueError, match="has room for only"):
+                queue.synchronize()
+            assert queue._queue.sequencer.is_idle()
+            check(queue, target, pattern(200_000)[:150_000])
 
 
 def test_message_out_of_order_is_reported_at_the_next_call(queue):

@@ -234,3 +234,22 @@ def test_probes_do_not_fill_a_stream_that_stands_still(queue):
             assert probe.unfinished == min(count, 256)
     probe.is_driver_locked()
     assert probe.unfinished == 1
+
+
+@pytest.mark.parametrize("calls", [8, 9])
+def test_a_busy_queue_with_graphs_keeps_few_arrays(queue, world, calls):
+    stream, arrays = support.side_stream("reader"), [blank(8) for _ in range(calls)]
+    sequencer, word = queue._queue.sequencer, blank(8)
+    graph = captured(queue.Barrier)
+    with support.Gate(stream):
+        for array in arrays:
+            queue.Bcast(array, stream=stream)
+        assert len(sequencer.used) == calls
+    stream.synchronize()
+    with support.Gate(support.side_stream()) as gate:
+        graph.launch(gate.stream)
+        with gate.stream:
+            queue.Bcast(word)
+        assert len(sequencer.used) == 8
+    queue.synchronize()
+    assert not sequencer.used

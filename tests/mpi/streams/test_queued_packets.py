@@ -210,7 +210,13 @@ def test_no_flag_lasts_until_its_number_comes_round_again(queue, world):
     assert set(np.unique(packets_from_left(fresh)[0, :, 1])) == {1, 2**32 - 1}
     world.Barrier()
     for seed in range(SLOTS):
-        pass_on(fresh, 0 if seed % 2 else 8, seed)
+        # The message is there before its receive, whose threads then split its bytes in two ways.
+        values, target = pattern(2000 * (seed % 4 > 0), seed) | 1, blank(2000 * (seed % 4 > 0))
+        fresh.Send(device(values), RIGHT)
+        fresh.synchronize()
+        world.Barrier()
+        fresh.Recv(target, LEFT)
+        check(fresh, target, values)
     assert not packets_from_left(fresh).any()
     world.Barrier()
     pass_on(fresh, geometry.packet_limit, 99)

@@ -32,7 +32,7 @@ class Buffer(Place):
     stream: int
     failure: BaseException | None  # CUDA would not say what it is; it then has no bytes
     refusal: str | None  # why it cannot be received into
-    splits_token: bool  # its datatype does, so a receive of the same signature could not take one
+    is_eager: bool  # whatever its size, as when a receive with its datatype could not take a token
     written: bool  # it is received into, and its library counts that
     export: object  # what else must live while the memory is in use; released first, as its producer may expect
     array: object

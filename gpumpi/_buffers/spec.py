@@ -170,7 +170,7 @@ class Specs:
             buffer.gpu, buffer.parts, buffer.skip = None, None, 0
         elif absolute:
             self._locate_absolute(buffer)
-        buffer.splits_token = plan is not None and plan.splits_token
+        buffer.is_eager = plan is not None and plan.splits_token
         buffer.place_runs()
 
     def _skip(self, displacement: int, extent: int, nbytes: int) -> int:

@@ -74,7 +74,7 @@ class Poster:
         choice: Choice
         if buffer.gpu is None:
             return cython.cast(Send, _host_sends.take())
-        if buffer.nbytes <= _ALWAYS_EAGER or peer is None or mode == _BUFFERED or buffer.splits_token:
+        if buffer.nbytes <= _ALWAYS_EAGER or peer is None or mode == _BUFFERED or buffer.is_eager:
             return cython.cast(Send, _eager_sends.take())
         if peer.same_node and not peer.gpu:
             control_inbox.read_all()

@@ -310,8 +310,8 @@ def test_one_rank_of_each_node_votes_for_it(run):
 
 @pytest.mark.emulated
 @pytest.mark.skipif(not launching.is_hydra(), reason="only MPICH pretends nodes")
-def test_long_blocks_of_an_alltoall_cross_sockets_one_by_one(run):
-    """The last rank has a fast network, and so sends all at once."""
+def test_blocks_of_an_alltoall_cross_sockets_eagerly_or_one_by_one(run):
+    """The last rank has a fast network, and so sends all at once, behind tokens."""
     program = """
         from gpumpi._collectives.limits import limits
         from gpumpi._core.job import job
@@ -321,11 +321,13 @@ def test_long_blocks_of_an_alltoall_cross_sockets_one_by_one(run):
             return lambda: sends.append(sends[-1] - (kind == "send"))
 
         limits.has_fast_network, job.tracer, most = comm.rank == 3, trace, []
-        for block in limits.own_message - 1, limits.own_message:
-            values, sends = support.pattern((4, 4, block)), [0]
+        for block in limits.own_message, limits.own_message + 1:
+            values, sends, counts = support.pattern((4, 4, block)), [0], support.Counts()
             comm.Alltoall(support.device(values[comm.rank]), target := support.blank((4, block)))
             support.assert_holds(target, values[:, comm.rank])
-            most.append(max(sends))
+            most += [max(sends), counts["sent", "eager", "messages"]]
         report(most)
     """
-    assert json.loads(run(program, ranks=4, env=launching.pretended_nodes(2)).stdout) == [[3, 1]] * 3 + [[3, 3]]
+    assert json.loads(run(program, ranks=4, env=launching.pretended_nodes(2)).stdout) == [[3, 2, 1, 0]] * 3 + [
+        [3, 0, 3, 0]
+    ]

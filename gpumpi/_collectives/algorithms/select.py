@@ -30,10 +30,21 @@ def _broadcast_buffer(plan: Plan) -> Buffer:
     return detached((plan.source if plan.root == plan.team.rank else plan.target).part(0))
 
 
-def turns_at_once(plan: Plan) -> int:
-    """Of an `Alltoall`; ranks may differ in it. Over sockets, long messages slow each other down."""
-    over_sockets: bool = plan.team.spans_nodes and not job.aware and not limits.has_fast_network
-    return 1 if over_sockets and plan.block >= limits.own_message else limits.turns
+def _alltoall(plan: Plan, call: TeamCall, schedule: Schedule) -> None:
+    """Ranks may differ in these choices.
+
+    Over sockets, a token and its answer cost more than they save a short block, and long blocks slow each other down.
+    """
+    block: Buffer
+    team, outgoing, at_once = plan.team, plan.source.messages(), limits.turns
+    if team.spans_nodes and not job.aware and not limits.has_fast_network:
+        at_once = 1 if plan.block > limits.own_message else at_once
+        for rank, block in outgoing:
+            block.is_eager = block.nbytes <= limits.own_message and team.node_of[rank] != team.node_of[team.rank]
+    if team.size > at_once:
+        exchange_in_turns(call, outgoing, plan.target.messages(), at_once, schedule)
+    else:
+        exchange(call, outgoing, plan.target.messages(), schedule)
 
 
 def schedule_for(plan: Plan, failure: BaseException | None) -> Schedule:
@@ -50,8 +61,8 @@ def schedule_for(plan: Plan, failure: BaseException | None) -> Schedule:
         way = "p2p"
     elif plan.overwrites:
         swap(call, plan.target.messages(), plan.gpu, schedule)
-    elif role == c_roles.ALLTOALL and plan.team.size > (at_once := turns_at_once(plan)):
-        exchange_in_turns(call, plan.source.messages(), plan.target.messages(), at_once, schedule)
+    elif role == c_roles.ALLTOALL:
+        _alltoall(plan, call, schedule)
     else:
         exchange(call, plan.source.messages(), plan.target.messages(), schedule)
     counters.collectives[way] += 1

@@ -171,6 +171,8 @@ class BufferProtocol(Library):
         buffer.itemsize = buffer.view.itemsize
         if buffer.view.format:
             buffer.typecode = buffer.view.format.decode().lstrip("@<")
+            if buffer.typecode == "e":  # so that a library without float16 gets the substitute
+                buffer.typecode = "f2"
         else:
             buffer.typecode = _typecode(array.dtype) if _is_of_ml_dtypes(array) else "B"
 

@@ -80,6 +80,8 @@ class Step:
 
 def in_python(memory):
     """For a persistent collective that gpumpi makes up, for which all ranks need device arrays on some libraries."""
+    if memory.dress == "c" and not library_forms.exist:
+        memory = replace(memory, dress="plain")
     return memory if memory.kind in DEVICE_KINDS else replace(memory, kind="device", dress="plain")
 
 

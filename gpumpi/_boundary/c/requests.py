@@ -9,6 +9,7 @@ would call the handler of another communicator.
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
 import cython
@@ -40,9 +41,13 @@ MOST_CODES = 256
 
 @functools.cache
 def _code_with_text(kind: int, text: str) -> int:
-    code = MPI.Add_error_code(kind)
-    MPI.Add_error_string(code, f"gpumpi: {text}"[: MPI.MAX_ERROR_STRING - 1])
-    return code
+    code, text = MPI.Add_error_code(kind), f"gpumpi: {text}"
+    MPI.Add_error_string(code, text[: MPI.MAX_ERROR_STRING - 1])
+    if MPI.Get_error_string(code).startswith("gpumpi"):
+        return code
+    # MPICH 4 gives an added code of a predefined class the text of some other error.
+    print(text, file=sys.stderr, flush=True)
+    return kind
 
 
 def report(error: Exception, communicator: Communicator | None) -> int:

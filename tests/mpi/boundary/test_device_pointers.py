@@ -52,6 +52,11 @@ def error_of(function, *arguments):
     return caught.value
 
 
+def cause_of(capsys, array, count, datatype, comm):
+    """Of a send's error. Where the library loses the string of a code, it is printed."""
+    return error_of(c.Send, array, count, datatype, 0, 0, comm).Get_error_string() + capsys.readouterr().err
+
+
 @pytest.mark.parametrize("keeps_gil", [False, True])
 def test_pointers_travel_by_each_protocol(comm, protocol, keeps_gil):
     caller, array = Caller(keeps_gil), blank(LARGE + 8) if comm.rank else device(pattern(LARGE))
@@ -86,12 +91,11 @@ def test_bad_arguments_get_the_librarys_classes_through_the_handler(comm, handle
     assert_holds(target, np.full(64, 2, "u1"))
 
 
-def test_gpumpis_own_errors_name_their_cause(comm, handled, monkeypatch):
+def test_gpumpis_own_errors_name_their_cause(comm, handled, monkeypatch, capsys):
     array, deep = unpooled(2 * LARGE), every_other_byte(70)
-    error = error_of(c.Send, array, 1 << 30, BYTE, 0, 0, comm)
-    assert "of a device array" in error.Get_error_string() and handled == [MPI.ERR_ARG]
+    assert cause_of(capsys, array, 1 << 30, BYTE, comm).count("of a device array") == 1 and handled == [MPI.ERR_ARG]
     if not job.aware:
-        assert "levels deep" in error_of(c.Send, array, 1, deep, 0, 0, comm).Get_error_string()
+        assert "levels deep" in cause_of(capsys, array, 1, deep, comm)
         assert handled[1:] == [MPI.ERR_TYPE]
     deep.Free()
     monkeypatch.setattr(requests, "MOST_CODES", 0)
@@ -222,10 +226,10 @@ def test_pointer_within_a_callback_of_the_library(comm):
     assert_holds(target, pattern(LARGE))
 
 
-def test_datatype_with_host_and_device_addresses_is_refused(comm):
+def test_datatype_with_host_and_device_addresses_is_refused(comm, capsys):
     here, there = blank(8, "host"), blank(8)
     datatype = MPI.BYTE.Create_hindexed([8, 8], [here.ctypes.data, there.data.ptr]).Commit()
-    assert "all on one GPU" in error_of(c.Send, None, 1, datatype, 0, 0, comm).Get_error_string()
+    assert "all on one GPU" in cause_of(capsys, None, 1, datatype, comm)
     datatype.Free()
 
 

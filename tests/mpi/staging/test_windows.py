@@ -191,11 +191,11 @@ def test_float16_is_summed_as_such_or_refused(comm, window):
     window.Put(np.zeros(1, np.int64), comm.rank)
     for op, works in [(MPI.REPLACE, vendor == "MPICH" and version >= (5,)), (MPI.SUM, False)]:
         window.Flush(comm.rank)
-        if works or vendor == "Open MPI":
+        if works or (vendor == "Open MPI" and version >= (5,)):
             window.Accumulate(ones, comm.rank, op=op)
             total += 1
         else:
-            with pytest.raises(TypeError, match="cannot accumulate 16-bit"):
+            with pytest.raises(TypeError, match=r"cannot accumulate 16-bit|has no datatype"):
                 window.Accumulate(ones, comm.rank, op=op)
     window.Flush(comm.rank)
     assert_holds(contents(window)[:1], np.full(4, total, np.float16))

@@ -61,7 +61,7 @@ def test_a_busy_stream_comes_first(job):
     source = """
     import threading
     array, counts = support.blank(8), support.Counts()
-    array.fill(0)  # loading its kernel would wait for the gate
+    array.fill(1)  # loading its kernel would wait for the gate; zeros need none
     with support.Gate() as gate:
         array.fill(7 if comm.rank else 9)
         threading.Timer(0.2, gate.open).start()

@@ -90,6 +90,10 @@ class Library:
         """The array that this one is a view of, if that is known."""
         return None
 
+    def is_pooled(self, array: Any) -> bool:
+        """Whether dropping it is known to give no memory back to CUDA."""
+        return False
+
     def _is_transposed(self, array: Any) -> bool:
         base = self.base_of(array)
         return base is not None and not (base.flags.f_contiguous and not base.flags.c_contiguous)
@@ -241,6 +245,9 @@ class CuPy(Library):
     def base_of(self, array: Any) -> Any:
         return array.base
 
+    def is_pooled(self, array: Any) -> bool:
+        return type(array.data.mem).__name__ == "PooledMemory"
+
     def ordinal_of(self, array: Any) -> int:
         return array.data.device_id
 
@@ -310,6 +317,9 @@ class Torch(Library):
         """As an in-place operation does, so that autograd raises if it has saved the old values."""
         if not array.is_inference():
             self.increment_version(array)
+
+    def is_pooled(self, array: Any) -> bool:
+        return True
 
     def ordinal_of(self, array: Any) -> int:
         return array.get_device()

@@ -137,6 +137,9 @@ class SegmentsLibrary(Library):
         assert buffer.gpu is not None
         return streams.pop() if len(streams) == 1 else buffer.gpu.join(streams)
 
+    def is_pooled(self, array: Any) -> bool:
+        return False not in [_libraries.of(each).is_pooled(each) for each in array.arrays]
+
     def note_write(self, buffer: Buffer, array: Any) -> None:
         members: Members = buffer.export  # type: ignore[assignment]
         library: Library

@@ -194,6 +194,7 @@ class Dispatch:
         execution.left_to_caller = (
             self.signature.role == c_roles.BCAST and self.plan.block >= _LARGE_BROADCAST and self.plan.team.size > 1
         )
+        interruption: BaseException | None = None
         _progress.enter()
         try:
             if self.wish and self.nccl is not None:
@@ -211,11 +212,23 @@ class Dispatch:
                 execution.watch_streams()
             sequence.enqueue(execution, sequence.running)
             sequence.advance_at_once()
-            _progress.wait(execution)
+            try:
+                _progress.wait(execution)
+            except BaseException as error:
+                if not execution.left_to_caller:
+                    raise
+                interruption = error  # the call may not be able to go on without this thread
+                _progress.wait(execution)
         finally:
             _progress.leave()
         if execution.needs_caller:
-            select.run_large_broadcast(sequence, self.plan, execution.error)
+            _progress.presence.deaf += 1
+            try:
+                select.run_large_broadcast(sequence, self.plan, execution.error)
+            finally:
+                _progress.presence.deaf -= 1
+        if interruption is not None:
+            raise interruption
         if execution.error is not None:
             raise execution.error
         return True

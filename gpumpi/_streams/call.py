@@ -58,9 +58,11 @@ class QueueCall:
     others: list[int]  # further streams, if its arrays name several
     busy: bool
     latest_stream: int  # of an array that names its own
+    latest_allocation: int
 
     def __init__(self, sequencer: Sequencer, default: object) -> None:
         self.sequencer, self.gpu, self.default, self.others = sequencer, sequencer.gpu, default, []
+        self.latest_allocation = -1
 
     def begin(self, stream: object) -> Sequencer:
         if self.sequencer is None:
@@ -87,9 +89,10 @@ class QueueCall:
         if type(array) is not _buffer_cache.kind:
             spec = with_known_stream(spec)
             array = _specs.array_of(spec)
-        return self.admit(_buffer_cache.describe(spec, array, writable))
+        return self.admit(_buffer_cache.describe(spec, array, writable), array)
 
-    def admit(self, buffer: Buffer) -> Buffer:
+    def admit(self, buffer: Buffer, array: object) -> Buffer:
+        """A buffer from the cache does not hold its `array`."""
         if buffer.failure is not None:
             raise buffer.failure
         if buffer.nbytes and buffer.gpu is None:
@@ -99,6 +102,8 @@ class QueueCall:
                 f"the array is on GPU {buffer.gpu.ordinal}, but the queue was made while GPU {self.gpu.ordinal} was "
                 "current: make a queue for each GPU"
             )
+        if buffer.gpu is not None and buffer.allocation_id != self.latest_allocation:
+            self._note_memory(buffer, array if buffer.array is None else buffer.array)
         if buffer.gpu is not None and self.named is None:
             if buffer.stream == self.gpu.handoff_stream:
                 raise TypeError("this array does not tell on which stream it is in use: name that with `stream=`")
@@ -108,6 +113,12 @@ class QueueCall:
             if library is not None and library.per_array_stream:
                 self.latest_stream = buffer.stream
         return buffer
+
+    def _note_memory(self, buffer: Buffer, array: object) -> None:
+        library: Library | None = buffer.library  # type: ignore[assignment]
+        self.latest_allocation = buffer.allocation_id
+        if self.sequencer is not None and not self.sequencer.may_free:
+            self.sequencer.may_free = library is not None and not library.is_pooled(array)
 
     def add_stream(self, stream: int) -> None:
         if self.stream == _NO_STREAM:

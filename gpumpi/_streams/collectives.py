@@ -83,8 +83,8 @@ class Collectives:
                     f"message: cannot infer count, the array is not {argument.number} equal blocks of its datatype"
                 )
             for part in argument.parts if argument.absolute else ():
-                self.call.admit(part)
-            self.call.admit(argument.whole)
+                self.call.admit(part, None)
+            self.call.admit(argument.whole, argument.array)
 
     def _enter(self, sequencer: Sequencer, arguments: Arguments, in_place: bool) -> None:
         codes: tuple[int, int] = _codes(arguments) if arguments.signature.reduces else _NO_REDUCTION

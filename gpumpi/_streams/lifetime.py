@@ -187,6 +187,12 @@ class Queue:
                 self.status.abort(reason)
             self.nccl.follow_abort()
 
+    def follow_abort(self) -> None:
+        """A wait does not leave this to the progress thread, on which a finaliser may be waiting for NCCL's kernel."""
+        if self.status.is_aborted():
+            with self.lock:
+                self.nccl.follow_abort()
+
     def tell_of_disagreement(self) -> None:
         """The kernel has stopped, and ranks that have seen nothing wrong wait for it."""
         with self.lock:
@@ -209,6 +215,7 @@ class Queue:
             sequencer.direct_reads.map_listed()
             if self.gpu.has_fired(sequencer.running.event):
                 break
+            self.follow_abort()
             if self.status.waits():
                 # A fault may be what it waits on. But other lanes may still be filling a receive that was too short.
                 if self.status.has_fault() or self.status.is_aborted():
@@ -262,6 +269,7 @@ class Queue:
             yield
             while time.monotonic() < resumes_at:
                 yield
+            self.follow_abort()
             if not job.threaded:
                 self.warn_of_stall()
 
@@ -314,7 +322,7 @@ class Queue:
         """Unless a kernel or a graph may still run."""
         if self.status.is_released():
             return True
-        if gate.admits(False):
+        if not self.sequencer.may_free or gate.admits(False):
             try:
                 self.sequencer.forget_finished(0)
             except DeviceError:  # then nothing runs any more
@@ -355,6 +363,8 @@ class Queues:
             queue.look_after()
             queue.sequencer.direct_reads.sweep()
         self.release_retired()
+        if self.retired and not disposal.put_off:
+            disposal.put_off.append(self.release_retired)
 
     def has_other_waits(self, queue: Queue) -> bool:
         return any(other.status.waits() for other in list(self.live) if other is not queue)

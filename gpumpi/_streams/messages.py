@@ -97,7 +97,7 @@ class Messages:
             raise MPI.Exception(MPI.ERR_RANK)
         posting.tag, posting.array, posting.place = self._tag(tag, sends), spec, -1
         if lasting:
-            posting.buffer = self.call.admit(_specs.describe(with_known_stream(spec), not sends, None))
+            posting.buffer = self.call.admit(_specs.describe(with_known_stream(spec), not sends, None), None)
         else:
             posting.buffer = self.call.describe(spec, not sends)
             _counters.note_device_bytes(posting.buffer.nbytes)

@@ -100,6 +100,7 @@ class Sequencer:
     history: int  # a digest of the collectives so far; -1 after a captured one, whose replays the host cannot count
     graphs: list[tuple[Watch, list[object]]]
     used: deque[tuple[int, object]]  # by launches that may not have run yet, each with an event
+    may_free: bool  # it has been given an array from no pool, which CUDA frees when the last holder lets go
 
     def __init__(self, routes: Routes, ordering: Ordering, side_stream: int, first_event: int) -> None:
         self.routes, self.rank, self.size, self.gpu = routes, routes.rank, routes.size, routes.gpu

@@ -11,8 +11,8 @@ from gpumpi._streams.sequencer import Sequencer
 _gate: Gate = gate
 _mpi: Mpi = mpi
 _progress: Progress = progress
-# The calls, and the graphs, whose arrays a queue may keep for a better moment.
-_SPARED: int = 8
+# The calls, and the graphs, whose arrays a queue may keep for a better moment, if they are from no pool.
+_SPARED: int = 64
 
 
 class WaitingKernels(Holder):
@@ -46,8 +46,8 @@ class WaitingKernels(Holder):
     def forget_finished(self, own: Sequencer) -> None:
         """Before a call's launches, or after a wait for them.
 
-        To let go of an array may free it, which waits for every kernel. If the program has dropped it while no queue
-        was busy, then the next call of any queue finds them so, unless a graph has been launched since.
+        To let go of an array may free it, which waits for every kernel, and spoils a capture. If the program has
+        dropped it while no queue was busy, the next call of any queue finds them so, unless a graph has been launched.
         """
         sequencer: Sequencer
         is_due: bool = False
@@ -60,7 +60,9 @@ class WaitingKernels(Holder):
         if (has_graphs or len(self.sequencers) > 1) and not own.tail.capture and self._are_idle(own):
             for sequencer in self.sequencers[:]:
                 sequencer.forget_finished(0)
-        else:
+        elif not own.may_free:
+            own.forget_finished(0)
+        elif not own.tail.capture:
             own.forget_finished(_SPARED * has_graphs)
 
     def _are_idle(self, own: Sequencer) -> bool:

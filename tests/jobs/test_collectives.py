@@ -331,3 +331,27 @@ def test_blocks_of_an_alltoall_cross_sockets_eagerly_or_one_by_one(run):
     assert json.loads(run(program, ranks=4, env=launching.pretended_nodes(2)).stdout) == [[3, 2, 1, 0]] * 3 + [
         [3, 0, 3, 0]
     ]
+
+
+@pytest.mark.parametrize("protocols, way", [("^p2p", "fan_out"), ("eager,staged", "p2p")])
+def test_a_large_broadcast_finishes_before_ctrl_c_raises(run, protocols, way):
+    program = """
+        import signal, threading
+        support.warm_up(comm)
+        array, counts, outcome = support.device(support.pattern(1 << 20, comm.rank)), support.Counts(), "returned"
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with support.Gate(support.side_stream()) as gate, gate.stream:
+            comm.Barrier()
+            threading.Timer(0 if comm.rank else 0.6, gate.open).start()
+            signal.setitimer(signal.ITIMER_REAL, 0.3 * comm.rank)
+            try:
+                comm.Bcast(array)
+                time.sleep(0.1)
+            except KeyboardInterrupt:
+                outcome = "interrupted"
+        support.assert_holds(array, support.pattern(1 << 20))
+        comm.Allreduce(MPI.IN_PLACE, array)
+        report([outcome, counts["collectives", "WAY"]])
+    """
+    job = run(program.replace("WAY", way), env={"GPUMPI_PROTOCOLS": protocols, "EMULATOR_MPS": 1})
+    assert json.loads(job.stdout) == [["returned", 1], ["interrupted", 1]]

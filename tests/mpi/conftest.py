@@ -1,5 +1,6 @@
 """Fixtures for tests that run on every rank. gpumpi is imported late, so that collecting starts no MPI."""
 
+import gc
 import os
 
 import pytest
@@ -28,6 +29,14 @@ def _in_step():
     yield
     until(lambda: not job.outstanding)
     MPI.COMM_WORLD.Barrier()
+
+
+@pytest.fixture
+def no_collections():
+    """The collector would free earlier tests' arrays at any moment, and so wait for a kernel that waits for a peer."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture
@@ -65,7 +74,7 @@ def protocol(request):
 
 
 @pytest.fixture
-def nccl(world, monkeypatch):
+def nccl(world, monkeypatch, no_collections):
     """Forces NCCL, which has then started on all ranks."""
     import gpumpi
     from gpumpi._collectives.limits import limits

@@ -1,11 +1,15 @@
+# cython: language_level=3
 """A broadcast that crosses PCIe once at the root, into shared chunks that all ranks of a node read.
 
 On each node one rank owns a ring of chunks: the root on its own node, and the first rank elsewhere.
 The owners pass each chunk down a tree. An owner signals its readers when a chunk is there, and they
 signal back when they are done with it.
+
+It is compiled so that no signal handler runs between its steps, which would strand the other ranks.
 """
 
 import struct
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +29,18 @@ CHUNK_OFFER = struct.Struct(f"<{KEY_SIZE}sq")  # a segment's key, and the chunk'
 class FanOut:
     """First run `offering()`, then `open_ring()`. If that succeeded on every rank, run `schedule()`."""
 
+    call: TeamCall
+    buffer: Buffer
+    root: int
+    chunk_size: int
+    owners: list[int]
+    owner: int
+    owns: bool
+    readers: list[int]
+    offer: Any
+    held: list[Slot | Mapping]
+    ring: list[tuple[Region, int]]
+
     def __init__(self, call: TeamCall, buffer: Buffer, root: int, chunk_size: int) -> None:
         team = call.team
         self.call, self.buffer, self.root, self.chunk_size = call, buffer, root, chunk_size
@@ -33,8 +49,7 @@ class FanOut:
         self.owns = self.owner == team.rank
         self.readers = [rank for rank in team.neighbours(team.rank) if rank != self.owner]
         self.offer = np.zeros(DEPTH * CHUNK_OFFER.size, np.uint8)
-        self.held: list[Slot | Mapping] = []
-        self.ring: list[tuple[Region, int]] = []
+        self.held, self.ring = [], []
 
     def offering(self) -> Schedule:
         """Tells the readers where the ring is. An owner that got too little memory sends zeros."""
@@ -86,7 +101,7 @@ class FanOut:
         for index in range(self.chunk_count()):
             there = schedule.add(self.call.wait(self.owner))
             copy = schedule.add(CopyStep(self.buffer, *self.chunk(index), False), [stream, there])
-            schedule.add(self.call.signal(self.owner), after=[copy, there])
+            schedule.add(self.call.signal(self.owner), (), [copy, there])
 
     def add_owner(self, schedule: Schedule, stream: int) -> None:
         """Each chunk is asked for before the one ahead of it is passed on, so that the two overlap."""
@@ -104,7 +119,7 @@ class FanOut:
             if parent is None:
                 fills.append(schedule.add(CopyStep(self.buffer, *self.chunk(index), True), [stream], free))
             else:
-                fills.append(schedule.add(call.receive(in_host_memory(index), parent), after=free))
+                fills.append(schedule.add(call.receive(in_host_memory(index), parent), (), free))
 
         def pass_on(index: int) -> None:
             filled = [fills[index]]

@@ -1,6 +1,11 @@
 import pytest
 
 
+@pytest.fixture(autouse=True)
+def _kernels_wait(no_collections):
+    pass
+
+
 @pytest.fixture(scope="module")
 def _module_queue():
     """Making one takes long on a real GPU, so a module's tests share it."""

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import ctypes
+import functools
 import threading
 import time
 import types
@@ -236,20 +237,52 @@ def test_probes_do_not_fill_a_stream_that_stands_still(queue):
     assert probe.unfinished == 1
 
 
-@pytest.mark.parametrize("calls", [8, 9])
-def test_a_busy_queue_with_graphs_keeps_few_arrays(queue, world, calls):
-    stream, arrays = support.side_stream("reader"), [blank(8) for _ in range(calls)]
-    sequencer, word = queue._queue.sequencer, blank(8)
-    graph = captured(queue.Barrier)
+@pytest.mark.parametrize("calls, pooled, kept", [(64, False, 64), (65, False, 64), (3, True, 0)])
+def test_a_busy_queue_with_graphs_keeps_few_arrays(world, calls, pooled, kept):
+    queue, stream = gpumpi.on_stream(world), side_stream("reader")
+    sequencer, word, array = queue._queue.sequencer, blank(8), blank(8) if pooled else support.unpooled(8)
+    with side_stream("queue"):
+        graph = captured(queue.Barrier)
     with support.Gate(stream):
-        for array in arrays:
+        for _ in range(calls):
             queue.Bcast(array, stream=stream)
         assert len(sequencer.used) == calls
     stream.synchronize()
-    with support.Gate(support.side_stream()) as gate:
-        graph.launch(gate.stream)
-        with gate.stream:
-            queue.Bcast(word)
-        assert len(sequencer.used) == 8
+    with support.Gate(side_stream()) as gate, gate.stream:
+        graph.launch()
+        queue.Bcast(word)
+        assert len(sequencer.used) == kept
     queue.synchronize()
     assert not sequencer.used
+    queue.Free()
+
+
+@pytest.mark.parametrize("kind, kept", [("async", 70), ("device", 1)])
+def test_nothing_is_freed_in_a_capture(world, kind, kept):
+    queue = gpumpi.on_stream(world)
+    sequencer = queue._queue.sequencer
+    with side_stream("queue") as stream:
+        for _ in range(70):
+            array = support.place(kind, np.ones(9))
+            graph = captured(functools.partial(queue.Allreduce, MPI.IN_PLACE, array))
+            graph.launch(), graph.launch(), stream.synchronize()
+            assert_holds(array, np.full(9, float(SIZE**2)))
+            del graph, array
+            until(lambda: sequencer.ended_graphs() == len(sequencer.graphs))
+        assert len(sequencer.graphs) == kept
+        queue.synchronize()
+    assert not sequencer.graphs
+    queue.Free()
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_queue_that_is_freed_beside_a_busy_one_with_a_graph_is_released(queue, world, pooled):
+    graph, stream, word = captured(queue.Barrier), side_stream("reader"), blank(8)
+    other, array = gpumpi.on_stream(world), blank(8) if pooled else support.unpooled(8)
+    inner = other._queue
+    with support.Gate():
+        graph.launch()
+        other.Bcast(array, stream=stream)
+        other.Free()
+        assert len(inner.sequencer.used) == (not pooled)
+    until(lambda: MPI.COMM_SELF.Bcast(word) or (inner.status.is_released() and not inner.sequencer.used))

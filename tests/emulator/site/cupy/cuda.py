@@ -201,6 +201,10 @@ class Memory(_OwnedMemory):
         super().__init__(size, lambda: fetch("cuMemAlloc", size), functools.partial(status_of, "cuMemFree"))
 
 
+class PooledMemory(_OwnedMemory):
+    pass
+
+
 class MemoryPointer:
     def __init__(self, mem, offset):
         self.mem, self.ptr, self.device_id = mem, mem.ptr + offset, mem.device_id
@@ -246,7 +250,7 @@ class MemoryPool:
             block = free.pop()
         except IndexError:
             block = self._allocator(rounded)
-        return MemoryPointer(_OwnedMemory(rounded, lambda: block.ptr, lambda ptr: free.append(block)), 0)
+        return MemoryPointer(PooledMemory(rounded, lambda: block.ptr, lambda ptr: free.append(block)), 0)
 
     def free_all_blocks(self):
         for free in list(self._free.values()):

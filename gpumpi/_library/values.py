@@ -16,4 +16,4 @@ def collect(comm: MPI.Comm, value: object, root: int | None = None) -> list[Any]
         return []
     whole = np.empty(sizes.sum(), np.uint8)
     comm.Allgatherv(data, [whole, sizes]) if root is None else comm.Gatherv(data, [whole, sizes], root)
-    return [pickle.loads(part) for part in np.split(whole, sizes.cumsum()[:-1])]
+    return [pickle.loads(part.data) for part in np.split(whole, sizes.cumsum()[:-1])]

@@ -3,7 +3,7 @@
 
 from gpumpi._base.settings import KIB, MIB, settings
 from gpumpi._device.nccl import has_fast_network
-from gpumpi._memory.pools import CHUNKS_LIMIT
+from gpumpi._memory.pools import CHUNK_SLOT
 from gpumpi._p2p.selection import selector
 from gpumpi._selector.profile import ANY_SIZE, BUILT_IN
 
@@ -14,7 +14,7 @@ class Limits:
     host_in_turns: int  # through the node's shared memory, where ranks take turns on a GPU or have no P2P
     host_side_by_side: int  # the same elsewhere
     staged: int  # through the library, where data would travel in its messages anyway. All ranks have the same.
-    # Ranks cut their data by the next four, so those are part of the wire format.
+    # Ranks cut their data by the next five, so those are part of the wire format.
     chunk: int  # the most that a rank packs at once of a large array that cannot be mapped
     scratch: int  # the most for one schedule
     narrow: int  # between nodes, an array up to this size takes one rail
@@ -30,7 +30,7 @@ class Limits:
     def __init__(self) -> None:
         self.scratch, self.staged = 32 * MIB, (BUILT_IN.collectives | selector.profile.collectives)["staged"]
         self.narrow, self.own_message, self.turns = 32 * KIB, 512 * KIB, 32
-        self.chunk = CHUNKS_LIMIT // 2
+        self.chunk = CHUNK_SLOT
         self.nccl_between_nodes = self.nccl_within_node = ANY_SIZE
         self.has_fast_network = has_fast_network()
         self.load()

@@ -77,7 +77,7 @@ class Background(threading.Thread):
             chore()
         self.sweep(True)
         # At a moment when waiting for the device holds nothing up, as far as the default stream can tell.
-        disposal.is_overdue = bool(disposal.regions or disposal.put_off) and not gate.admits(False)
+        disposal.is_overdue = bool(disposal.regions or disposal.chores) and not gate.admits(False)
         if disposal.regions and not disposal.is_overdue:
             self.put_off = self.put_off + 1 if self.put_off < MOST_PUT_OFF and self.default_stream_is_busy() else 0
             if not self.put_off:

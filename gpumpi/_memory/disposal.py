@@ -12,18 +12,18 @@ _gate: Gate = gate
 
 class Disposal:
     regions: deque[Region]
-    put_off: deque[Callable[[], None]]  # which give back other things
+    chores: deque[Callable[[], None]]  # which give back other things
     is_overdue: bool  # the progress thread has not been admitted, as it never is while a queue has graphs
 
     def __init__(self) -> None:
-        self.regions, self.put_off = deque(), deque()
+        self.regions, self.chores = deque(), deque()
 
     def run(self) -> None:
         """As far as the gate allows. Without the engine's lock."""
         region: Region
         self.is_overdue = False
-        while self.put_off and _gate.admits(False):
-            self.put_off.popleft()()
+        while self.chores and _gate.admits(False):
+            self.chores.popleft()()
         while self.regions and _gate.admits(False):
             region = self.regions.popleft()
             _gate.waiters += 1

@@ -15,7 +15,8 @@ from gpumpi._memory.regions import Region
 SLAB_SIZE = max(4 * MIB, settings.chunk_size or 0)
 UNBOUNDED = 1 << 60
 SCRATCH_LIMIT = 64 * MIB
-CHUNKS_LIMIT = 32 * MIB
+CHUNK_SLOT = 16 * MIB
+CHUNKS_LIMIT = 2 * CHUNK_SLOT
 _counters: Counters = counters
 _KEPT_WHEN_FREE: int = 256 * MIB
 _WORTH_RETURNING: int = 64 << 10

@@ -210,7 +210,7 @@ class Queue:
             sequencer.leave()
         finally:
             self.call.end()
-        patience = 0.0
+        raises_at = float("inf")
         for _ in pauses():
             sequencer.direct_reads.map_listed()
             if self.gpu.has_fired(sequencer.running.event):
@@ -218,10 +218,10 @@ class Queue:
             self.follow_abort()
             if self.status.waits():
                 # A fault may be what it waits on. But other lanes may still be filling a receive that was too short.
-                if self.status.has_fault() or self.status.is_aborted():
-                    patience = patience or time.monotonic() + AFTER_A_FAULT
-                    if self.status.is_aborted() or time.monotonic() > patience:
-                        self.status.check(sequencer.rank)
+                if self.status.has_fault():
+                    raises_at = min(raises_at, time.monotonic() + AFTER_A_FAULT)
+                if self.status.is_aborted() or time.monotonic() > raises_at:
+                    self.status.check(sequencer.rank)
                 if not job.threaded:
                     self.warn_of_stall()
         waiting_kernels.forget_finished(sequencer)
@@ -363,8 +363,8 @@ class Queues:
             queue.look_after()
             queue.sequencer.direct_reads.sweep()
         self.release_retired()
-        if self.retired and not disposal.put_off:
-            disposal.put_off.append(self.release_retired)
+        if self.retired and not disposal.chores:
+            disposal.chores.append(self.release_retired)
 
     def has_other_waits(self, queue: Queue) -> bool:
         return any(other.status.waits() for other in list(self.live) if other is not queue)

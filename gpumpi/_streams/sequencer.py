@@ -354,7 +354,11 @@ class Sequencer:
         self.used.append((self._record(0), thing))
 
     def ended_graphs(self) -> int:
-        return sum([graph[0].is_over() for graph in self.graphs]) if self.graphs else 0
+        watch: Watch
+        count: int = 0
+        for watch, _ in self.graphs:
+            count += watch.is_over()
+        return count
 
     def forget_finished(self, spared: int) -> None:
         """While it keeps more than so many. That may free arrays, so `waiting.py` chooses the moment."""

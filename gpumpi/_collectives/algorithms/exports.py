@@ -13,7 +13,7 @@ from gpumpi._core.job import Job, job
 from gpumpi._core.operation import Group
 from gpumpi._device.gpu import Gpu
 from gpumpi._memory.pool import Pool, Slot
-from gpumpi._memory.pools import CHUNKS_LIMIT, Pools, pools
+from gpumpi._memory.pools import CHUNK_SLOT, Pools, pools
 from gpumpi._memory.regions import Region
 from gpumpi._p2p.arrivals import control_inbox
 from gpumpi._p2p.peers import Peers, peers
@@ -31,7 +31,6 @@ _direct: DirectSend = cython.cast(DirectSend, next(each for each in PROTOCOLS if
 _outbox: Outbox = cython.cast(Outbox, next(each for each in PROTOCOLS if type(each) is Outbox))
 # Each size of slot takes a slab of its own, which all ranks then map.
 _LEAST_SLOT: int = 256 << 10
-_CHUNK_SLOT: int = CHUNKS_LIMIT // 2
 
 
 class Exporter:
@@ -96,7 +95,7 @@ class Exporter:
         return True
 
     def _pack(self, side: Side, pool: Pool, gpu: Gpu, is_chunk: bool) -> bool:
-        largest: int = _CHUNK_SLOT if is_chunk else pool.slab_size
+        largest: int = CHUNK_SLOT if is_chunk else pool.slab_size
         if not side.nbytes:
             return True
         if side.nbytes > largest or (pool is not _pools.shared and _outbox.refusal is not None):

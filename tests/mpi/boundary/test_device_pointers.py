@@ -54,7 +54,9 @@ def error_of(function, *arguments):
 
 def cause_of(capsys, array, count, datatype, comm):
     """Of a send's error. Where the library loses the string of a code, it is printed."""
-    return error_of(c.Send, array, count, datatype, 0, 0, comm).Get_error_string() + capsys.readouterr().err
+    text, (vendor, version) = error_of(c.Send, array, count, datatype, 0, 0, comm).Get_error_string(), MPI.get_vendor()
+    keeps_strings = vendor == "Open MPI" or (vendor == "MPICH" and version >= (5,))
+    return text if keeps_strings else text + capsys.readouterr().err
 
 
 @pytest.mark.parametrize("keeps_gil", [False, True])

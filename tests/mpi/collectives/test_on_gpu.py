@@ -44,9 +44,8 @@ def check(route, comm, name, arguments):
         arrays = [place(kind, each) for each in values]
         is_mixed = plain.allreduce(kind == "host")
         # An allocation is mapped from its second use on.
-        for form in (name, f"I{name.lower()}", f"{name}_init", name)[
-            : 3 - persistent.library_forms.are_faulty if is_mixed else 4
-        ]:
+        forms = 3 - persistent.library_forms.are_faulty if is_mixed else 4
+        for form in (name, f"I{name.lower()}", f"{name}_init", name)[:forms]:
             for array, each in zip(arrays, values, strict=True):
                 array.set(each) if kind == "device" else np.copyto(array, each)
             counts, request = Counts(), getattr(comm, form)(*arguments(comm, *arrays))

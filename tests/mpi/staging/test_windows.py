@@ -195,7 +195,9 @@ def test_float16_is_summed_as_such_or_refused(comm, window):
             window.Accumulate(ones, comm.rank, op=op)
             total += 1
         else:
-            with pytest.raises(TypeError, match=r"cannot accumulate 16-bit|has no datatype"):
+            with pytest.raises(
+                TypeError, match="has no datatype" if vendor == "Open MPI" else "cannot accumulate 16-bit"
+            ):
                 window.Accumulate(ones, comm.rank, op=op)
     window.Flush(comm.rank)
     assert_holds(contents(window)[:1], np.full(4, total, np.float16))

@@ -28,6 +28,7 @@ CURES = {
     "GPUMPI_MAPPED_LIMIT": "Raise GPUMPI_MAPPED_LIMIT, if the program never frees those allocations.",
     "MPI_THREAD_MULTIPLE": "Leave mpi4py.rc at its defaults, and import gpumpi before any package that starts MPI.",
     "no IPC handle": "Allocate with cudaMalloc, and not from a cudaMallocAsync pool or expandable segments.",
+    "granules not opened": "Allow pidfd_getfd between the ranks, or do without expandable segments.",
     "has declined": "Give a collective device arrays on all of its ranks.",
     "has no name": "Import gpumpi before making communicators, or call gpumpi.wrap(comm, exclusive=True).",
     "kernel: ": "Run gpumpi-info, which says why a kernel cannot be used.",

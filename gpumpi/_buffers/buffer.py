@@ -122,7 +122,7 @@ class Buffer(Place):
         other.set_like(self, 0)
         other.gpu, other.managed, other.stream, other.export = self.gpu, self.managed, self.stream, self
         other.allocation_base, other.allocation_size = self.allocation_base, self.allocation_size
-        other.allocation_id = self.allocation_id
+        other.allocation_id, other.lacks_context = self.allocation_id, self.lacks_context
         return other
 
     def slice(self, offset: int, length: int) -> Buffer:

@@ -59,6 +59,7 @@ class Execution(Entry):
     direct: Direct
     watched_streams: bool
     error_flags: int
+    granules: int  # what the last try has asked of those who have virtual memory
     worked: bool
     left_to_caller: bool  # a large blocking `Bcast` has ways of its own, which a round cannot take
     needs_caller: bool
@@ -135,13 +136,16 @@ class Execution(Entry):
         if offset == self.whole.divisible_length():
             _counters.collectives["chunked"] += 1
             return
-        self.state, self.offset, self.worked, self.watched_streams = _QUEUED, offset, False, True
-        self.plan = self.whole.chunk(offset, _limits.chunk)
+        self.plan, self.offset = self.whole.chunk(offset, _limits.chunk), offset
+        self._begin_again()
+
+    def _begin_again(self) -> None:
+        self.state, self.error_flags, self.worked, self.watched_streams = _QUEUED, 0, False, True
 
     def _begin(self) -> None:
         self.state = _AWAITING_STREAMS
         if self.direct is not None:
-            self.direct.begin(self.plan)
+            self.direct.begin(self.plan, self.granules)
         if self.watched_streams:
             return
         source: Side = self.plan.source
@@ -180,6 +184,8 @@ class Execution(Entry):
         self.state = _SCATTERING
         if self.error_flags & c_block.NEVER_IN_REACH:
             cython.cast(NodeAgreement, self.sequence.node).out_of_reach = True
+        if self.error_flags & c_block.NEVER_GRANULES:
+            cython.cast(NodeAgreement, self.sequence.node).hides_granules = True
         if self.error_flags & c_block.FAILED:
             self.fail(failure_of(c_block.SPOILED, self.name))
         elif self.error_flags & c_block.TOO_LONG:
@@ -193,7 +199,11 @@ class Execution(Entry):
             self._flush()
 
     def _try_another_way(self) -> None:
-        """Chunks, if only the arrays were hidden. Otherwise messages take what is left."""
+        """Virtual memory is lent, and then hidden. Chunks serve hidden arrays, and messages take what is left."""
+        if self.error_flags & (c_block.WANTS_LOAN | c_block.NO_GRANULES):
+            self.granules = self.error_flags & c_block.NO_GRANULES or c_block.WANTS_LOAN
+            self._begin_again()
+            return
         if self.whole is not None:
             self.plan, self.whole = self.whole.chunk(self.offset, UNBOUNDED), None
         elif not self.error_flags and self.direct.all_described and self.plan.divisible_length():

@@ -12,7 +12,7 @@ cdef extern from "gpumpi/_device/driver.h" nogil:
     int launch_graph(i64 context, i64 graph, i64 stream)
     int relax()
     int restore(int mode, int code)
-    int invoke(i64 context, i64 function, i64 first, i64 second, i64 third)
+    int invoke(i64 context, i64 function, i64 first, i64 second, i64 third, i64 fourth)
     int open_handle(i64 context, i64 address, const char *handle)
     bint is_capturing(i64 context, i64 stream)
     int adopt_thread(i64 context)

@@ -97,8 +97,8 @@ static inline int query_event(i64 context, i64 event) { BESIDE_CAPTURES(context,
 static inline int query_stream(i64 context, i64 stream) { BESIDE_CAPTURES(context, cuda.query_stream(stream)); }
 
 /* Any function of up to three integers or pointers, each of which travels in a register. */
-static inline int invoke(i64 context, i64 function, i64 first, i64 second, i64 third) {
-    BESIDE_CAPTURES(context, ((int (*)(i64, i64, i64))function)(first, second, third));
+static inline int invoke(i64 context, i64 function, i64 first, i64 second, i64 third, i64 fourth) {
+    BESIDE_CAPTURES(context, ((int (*)(i64, i64, i64, i64, i64))function)(first, second, third, fourth, 0));
 }
 
 static inline int open_handle(i64 context, i64 address, const char *handle) {

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import struct
 import threading
 
 import cython
@@ -33,7 +34,9 @@ _seldom: dict[str, int] = {
     for name in (
         *("cuEventCreate", "cuStreamSynchronize", "cuStreamWaitEvent", "cuIpcGetMemHandle", "cuIpcCloseMemHandle"),
         *("cuMemAlloc", "cuMemFree", "cuMemHostAlloc", "cuMemHostRegister", "cuMemHostUnregister"),
-        *("cuMemGetInfo", "cuFlushGPUDirectRDMAWrites"),
+        *("cuMemGetInfo", "cuFlushGPUDirectRDMAWrites", "cuMemGetAddressRange", "cuMemRetainAllocationHandle"),
+        *("cuMemRelease", "cuMemExportToShareableHandle", "cuMemImportFromShareableHandle", "cuMemAddressReserve"),
+        *("cuMemMap", "cuMemSetAccess", "cuMemUnmap", "cuMemAddressFree"),
     )
 }
 _gate: Gate = gate
@@ -41,6 +44,7 @@ _gate: Gate = gate
 NOT_INITIALIZED, DEINITIALIZED = 3, 4
 DISABLE_TIMING, PORTABLE, DEVICE_MAP = 2, 1, 2
 IPC_HANDLE_SIZE = 64
+FILE_DESCRIPTOR, ON_DEVICE, READ_WRITE = 1, 1, 3
 
 
 def check(code: int, action: str) -> None:
@@ -120,10 +124,10 @@ class Gpu:
             self.missing_kernel = str(error)
             counters.fall_back("kernel", error)
 
-    def _call(self, name: str, first: int, second: int, third: int) -> None:
+    def _call(self, name: str, first: int, second: int, third: int, fourth: int = 0) -> None:
         function: int = _seldom[name]
         with cython.nogil:
-            code = c_driver.invoke(self.handle, function, first, second, third)
+            code = c_driver.invoke(self.handle, function, first, second, third, fourth)
         check(code, name)
 
     def _call_through_gate(self, name: str, first: int, second: int, third: int) -> None:
@@ -175,6 +179,49 @@ class Gpu:
 
     def close(self, address: int) -> None:
         self._call("cuIpcCloseMemHandle", address, 0, 0)
+
+    def range_at(self, address: int) -> tuple[int, int]:
+        """The start and size of an allocation, or in virtual memory of a granule."""
+        start: int = 0
+        size: int = 0
+        self._call("cuMemGetAddressRange", address_of(start), address_of(size), address)
+        return start, size
+
+    def _release(self, granule: int) -> None:
+        """Its failure would hide that of the call before, or a descriptor that has to be closed."""
+        c_driver.invoke(self.handle, _seldom["cuMemRelease"], granule, 0, 0, 0)
+
+    def export_granule(self, address: int) -> int:
+        granule: int = 0
+        descriptor = cython.declare(cython.int, -1)
+        self._call("cuMemRetainAllocationHandle", address_of(granule), address, 0)
+        try:
+            self._call_through_gate("cuMemExportToShareableHandle", address_of(descriptor), granule, FILE_DESCRIPTOR)
+        finally:
+            self._release(granule)
+        return descriptor
+
+    def reserve(self, size: int) -> int:
+        address: int = 0
+        self._call("cuMemAddressReserve", address_of(address), size, 0)
+        return address
+
+    def map_granule(self, descriptor: int, address: int, size: int) -> None:
+        granule: int = 0
+        self._call("cuMemImportFromShareableHandle", address_of(granule), descriptor, FILE_DESCRIPTOR)
+        try:
+            self._call("cuMemMap", address, size, 0, granule)
+        finally:
+            self._release(granule)
+
+    def allow_access(self, address: int, size: int) -> None:
+        access: bytes = struct.pack("3i", ON_DEVICE, self.ordinal, READ_WRITE)
+        self._call("cuMemSetAccess", address, size, cython.cast(cython.longlong, cython.cast(cython.p_char, access)), 1)
+
+    def unreserve(self, address: int, size: int, mapped: int) -> None:
+        if mapped:
+            self._call("cuMemUnmap", address, mapped, 0)
+        self._call("cuMemAddressFree", address, size, 0)
 
     def flush_remote_writes(self) -> None:
         """Those of a network card, for this GPU's own kernels."""
@@ -304,6 +351,7 @@ class Place:
     gpu: Gpu | None  # None for host memory
     managed: bool
     pinned: bool
+    lacks_context: bool  # as the memory of stream-ordered pools does, and virtual memory
     allocation_id: int  # never reused, though the address may be
     allocation_base: int
     allocation_size: int
@@ -351,7 +399,7 @@ class Gpus:
         place.managed = pointer.managed != 0
         on_device = place.managed or pointer.memory_type == c_driver.MEMORY_DEVICE
         place.gpu = self.get(pointer.ordinal) if on_device else None
-        # Memory of stream-ordered pools, and virtual memory, belong to no context.
+        place.lacks_context = not pointer.context
         if place.gpu is not None and pointer.context and pointer.context != place.gpu.handle:
             raise BufferError(
                 "the array belongs to a CUDA context that is not its GPU's primary one, whose streams gpumpi cannot "

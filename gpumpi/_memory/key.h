@@ -4,6 +4,6 @@
 typedef struct {
     long long identity, address, size;
     long long gpu; /* its GPU's identity; 0 for a host segment */
-    long long lasting;
+    int lasting, is_virtual;
     char handle[64];
 } RegionKey;

@@ -76,6 +76,7 @@ class Region:
     identity: int
     handle: bytes | None  # 64 bytes, if another process can map it
     lasting: bool  # it belongs to a pool with a limit, so no other limit counts its mappings
+    is_virtual: bool  # its handle is one of `granules.py`
     gpu: Gpu | None  # whose memory it is; None for the host's
     pinned: bool
     refused_by: set[int] | None  # the ranks that could not map it

@@ -22,6 +22,7 @@ from gpumpi._device.topology import beyond_host_bridge
 from gpumpi._memory import regions
 from gpumpi._memory.disposal import disposal
 from gpumpi._memory.exports import exports
+from gpumpi._memory.granules import open_granules
 from gpumpi._memory.pool import Slot
 from gpumpi._memory.pools import pools
 from gpumpi._memory.regions import Region
@@ -41,7 +42,7 @@ def write_key(region: Region, address: int) -> None:
     assert region.handle is not None
     key = cython.cast(cython.pointer(RegionKey), address)
     key.identity, key.address, key.size, key.lasting = region.identity, region.address, region.size, region.lasting
-    key.gpu = 0 if region.gpu is None else region.gpu.identity
+    key.gpu, key.is_virtual = 0 if region.gpu is None else region.gpu.identity, region.is_virtual
     memcpy(key.handle, cython.cast(cython.p_char, region.handle), cython.sizeof(key.handle))
 
 
@@ -63,7 +64,7 @@ def open_region(address: int, gpu: Gpu | None) -> Region:
     if not key.gpu:
         return regions.open_segment(handle, key.size)
     assert gpu is not None
-    return regions.open_allocation(gpu, handle, key.size)
+    return open_granules(gpu, handle, key.size) if key.is_virtual else regions.open_allocation(gpu, handle, key.size)
 
 
 def _pattern_of(gpu_identity: int) -> bytes:
@@ -224,10 +225,12 @@ class Mappings:
         if mapping is None:
             mapping = Mapping()
             mapping.key, mapping.rank = key[0], rank
-            if key.gpu and not key.lasting:
+            if key.gpu and not key.lasting and not key.is_virtual:  # whose regions may share granules
                 self._bury_overlapped(mapping)
             self.by_index[_index_of(rank, key.identity)] = mapping
             self.transient += not key.lasting
+        elif key.is_virtual:  # its handle holds for one call
+            mapping.key = key[0]
         mapping.users += 1
         return mapping
 
@@ -275,7 +278,8 @@ class Mappings:
                 mapping.region = open_region(address_of(mapping.key), gpu)
         except (DeviceError, OSError) as error:
             # Without the path, which would make every failure a reason of its own.
-            mapping.failure = f"segment not opened: {error.strerror}" if isinstance(error, OSError) else error.args[0]
+            kind: str = "granules" if mapping.key.is_virtual else "segment"
+            mapping.failure = f"{kind} not opened: {error.strerror}" if isinstance(error, OSError) else error.args[0]
             mapping.refused = not isinstance(error, HeldBack)
             return
         self.open_count += 1

@@ -17,7 +17,7 @@ def protocols_in(stats):
 @pytest.mark.gpu
 def test_load_and_bad_input(launch):
     env = dict.fromkeys(["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"], "expandable_segments:True")
-    launch.suite(files=["test_load.py", "test_bad_input.py"], env=env, passes=4)
+    launch.suite(files=["test_load.py", "test_bad_input.py"], env=env, passes=5)
 
 
 @pytest.mark.gpu

@@ -25,6 +25,7 @@ CASES = {
         "allreduce:p2p",
         "allreduce:staged",
         "chunks:p2p",
+        "granules:p2p",
         "average:p2p",
         "alltoall:shared",
         "iallgather:p2p",

@@ -3,11 +3,15 @@
 Device arrays are only ever set and fetched whole, so that on a real GPU CuPy has no kernels to compile.
 """
 
+import collections
 import contextlib
+import ctypes
 import functools
 import importlib.util
 import operator
+import struct
 import time
+import weakref
 
 import cupy
 import cupyx
@@ -28,7 +32,8 @@ CHUNK = 16384
 LARGE = 5 * CHUNK + 24
 BLANK = 0xEE
 HOST_KINDS = ["host", "pinned"]
-DEVICE_KINDS = ["device", "async", "managed"]
+DEVICE_KINDS = ["device", "async", "managed", "virtual"]
+GRANULE = 2 << 20
 GATE_SECONDS = 5
 
 
@@ -55,6 +60,69 @@ def pattern(size, seed=0, dtype=np.uint8):
     return np.frombuffer(np.random.default_rng(seed).bytes(nbytes), dtype).reshape(size).copy()
 
 
+spare_segments = collections.defaultdict(list)
+
+
+def driver(name, *arguments):
+    if EMULATED:  # so that the call is neither counted nor made to fail
+        import emulated_driver
+
+        return emulated_driver.call(name, *arguments)
+    words = [ctypes.c_int64(each) if isinstance(each, int) else each for each in arguments]
+    assert not getattr(ctypes.CDLL("libcuda.so.1"), name)(*words), name
+
+
+class Segment:
+    """Virtual memory, as in PyTorch's expandable segments: a reserved range, with a granule at each place."""
+
+    def __init__(self, granules, exportable=True):
+        cupy.cuda.get_current_stream().synchronize()  # which makes the context current
+        self.device, self.granules, start = cupy.cuda.Device().id, granules, ctypes.c_uint64()
+        driver("cuMemAddressReserve", ctypes.byref(start), granules * GRANULE, 0, 0, 0)
+        self.start = start.value
+        for index in range(granules):
+            self.map(index, exportable)
+
+    def map(self, index, exportable=True):
+        handle, address = ctypes.c_uint64(), self.start + index * GRANULE
+        driver("cuMemCreate", ctypes.byref(handle), GRANULE, struct.pack("4i16x", 1, exportable, 1, self.device), 0)
+        driver("cuMemMap", address, GRANULE, 0, handle, 0)
+        driver("cuMemSetAccess", address, GRANULE, struct.pack("3i", 1, self.device, 3), 1)
+        driver("cuMemRelease", handle)
+
+    def unmap(self, index):
+        driver("cuMemUnmap", self.start + index * GRANULE, GRANULE)
+
+    def free(self):
+        cupy.cuda.Device().synchronize()
+        for index in range(self.granules):
+            self.unmap(index)
+        driver("cuMemAddressFree", self.start, self.granules * GRANULE)
+
+    def pointer(self, offset, size, owner=None):
+        return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(self.start + offset, size, owner, self.device), 0)
+
+    def array(self, offset, values):
+        array = cupy.ndarray(values.shape, values.dtype, self.pointer(offset, values.nbytes))
+        array.set(values)
+        cupy.cuda.get_current_stream().synchronize()
+        return array
+
+
+def allocate_virtual(size):
+    """Across the end of a granule, if it is large enough. Segments are used again, and never freed."""
+    offset, lease = GRANULE - min(size // 2, GRANULE) // 256 * 256, set()
+    granules = -(-(offset + size) // GRANULE)
+    segments = spare_segments[cupy.cuda.Device().id, granules]
+    segment = segments.pop() if segments else Segment(granules)
+    weakref.finalize(lease, segments.append, segment)
+    return segment.pointer(offset, size, lease)
+
+
+ALLOCATORS = {"device": cupy.cuda.alloc, "async": cupy.cuda.malloc_async, "managed": cupy.cuda.malloc_managed}
+ALLOCATORS["virtual"] = allocate_virtual
+
+
 def place(kind, values):
     """A C-ordered copy of a NumPy array in that kind of memory, complete on return."""
     values = np.array(values, order="C")
@@ -64,8 +132,7 @@ def place(kind, values):
         array = cupyx.empty_pinned(values.shape, values.dtype)
         array[...] = values
         return array
-    allocate = {"device": cupy.cuda.alloc, "async": cupy.cuda.malloc_async, "managed": cupy.cuda.malloc_managed}[kind]
-    array = cupy.ndarray(values.shape, values.dtype, allocate(max(values.nbytes, 1)))
+    array = cupy.ndarray(values.shape, values.dtype, ALLOCATORS[kind](max(values.nbytes, 1)))
     if values.size:
         array.set(values)
     cupy.cuda.get_current_stream().synchronize()

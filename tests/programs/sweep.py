@@ -33,6 +33,7 @@ from gpumpi._core.progress import progress
 from gpumpi._device.gpu import gpus
 from gpumpi._library.originals import unpatched, unpatched_class
 from gpumpi._memory.disposal import disposal
+from gpumpi._memory.granules import may_lend
 from gpumpi._memory.pools import pools
 from gpumpi._memory.remote import mappings, pairs
 from gpumpi._objects.out_of_band import out_of_band
@@ -50,6 +51,7 @@ COLLECTIVES = (
     "bcast",
     "allreduce",
     "chunks",
+    "granules",
     "average",
     "alltoall",
     "iallgather",
@@ -344,6 +346,16 @@ class Run:
         array, call = support.place("async", values + comm.rank), functools.partial(comm.Allreduce, MPI.IN_PLACE)
         self.collectively(call, [array], lambda: support.assert_holds(array, 2 * values + 1))
 
+    def granules(self):
+        """They are seen, and then lent and mapped. No descriptor stays open."""
+        values, segment = np.arange(20 << 10), support.Segment(2)
+        array, call = segment.array(support.GRANULE - 4096, values), functools.partial(comm.Allreduce, MPI.IN_PLACE)
+        for _ in range(2):
+            array.set(values + comm.rank)
+            self.collectively(call, [array], lambda: support.assert_holds(array, 2 * values + 1))
+        assert may_lend(256)
+        segment.free()
+
     def average(self):
         """Beside a host array, so the library gets it widened. And then in the kernel."""
         for kind in ("device" if comm.rank else "host", "device"):
@@ -436,7 +448,7 @@ def forget_the_gpu():
         for cache in (pools.outboxes, pools.scratches, pools.chunk_pools, pools.tables, copiers.all, gpus.by_ordinal):
             cache.clear()
         pairs.verdicts.clear()
-        sequences.get(comm).node.out_of_reach = False
+        sequences.get(comm).node.out_of_reach = sequences.get(comm).node.hides_granules = False
         gpus.latest, peers.get(peer).barred = None, 0
         for protocol in PROTOCOLS:
             if hasattr(protocol, "refusal"):

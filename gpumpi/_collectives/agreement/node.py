@@ -32,6 +32,7 @@ class NodeAgreement(Agreement):
     run: int  # the calls so far that were agreed on and have begun
     stage: int  # of that run
     out_of_reach: bool  # some rank cannot map another's device memory
+    hides_granules: bool  # or only its virtual memory
 
     def __init__(self, team: Team, line: int) -> None:
         """Every rank has claimed its line before any has the communicator, so one that is missing will not come."""

@@ -28,6 +28,7 @@ from gpumpi._core.copies import Copies, copies
 from gpumpi._core.operation import Group, Operation
 from gpumpi._core.team import Team
 from gpumpi._device.gpu import Gpu
+from gpumpi._memory.granules import NOT_LENT
 from gpumpi._memory.regions import Region
 from gpumpi._memory.remote import Mapping, Mappings, mappings, write_key
 from gpumpi._p2p.arrivals import control_inbox
@@ -87,14 +88,15 @@ class Direct:
             self.descriptors.push(0)
             self.bases.push(0)
 
-    def begin(self, plan: Plan) -> None:
+    def begin(self, plan: Plan, granules: int) -> None:
         """Finds memory for the sides. Those that get a slot must be gathered into it and scattered from it."""
         self.plan, self.descriptor = plan, -1
+        granules = c_block.NO_GRANULES if plan.is_chunk or self.node.hides_granules else granules
         edges: int = max(self.team.size, len(plan.source.peers), len(plan.target.peers))
         if (
             edges <= c_block.MOST_EDGES
             and _descriptors.spare.count
-            and _exporter.export(plan, not self.node.out_of_reach)
+            and _exporter.export(plan, not self.node.out_of_reach, granules)
         ):
             self.descriptor = _descriptors.spare.pop()
 
@@ -179,8 +181,12 @@ class Direct:
         if mapping.region is None and gpu is not None and mapping.key.gpu not in (0, gpu.identity):
             control_inbox.read_all()  # for the news of that GPU's test pattern
         region: Region | None = _mappings.open(mapping, gpu)
+        if region is None and mapping.failure == NOT_LENT:
+            raise OutOfReach(c_block.WANTS_LOAN)
         if region is None:
             _counters.fall_back("mapped collective", mapping.failure)
+            if mapping.key.is_virtual and not mapping.distrusted:
+                raise OutOfReach(c_block.NO_GRANULES | c_block.NEVER_GRANULES * mapping.refused)
             for_good: bool = mapping.key.gpu != 0 and mapping.bars_others()
             raise OutOfReach(c_block.OUT_OF_REACH | c_block.NEVER_IN_REACH * for_good)
         return region

@@ -3,6 +3,7 @@
 
 import cython
 from cython.cimports.gpumpi._collectives import c_roles
+from cython.cimports.gpumpi._collectives.agreement import c_block
 
 from gpumpi._base.settings import settings
 from gpumpi._buffers.buffer import Buffer
@@ -12,6 +13,8 @@ from gpumpi._core.copies import Copies, copies
 from gpumpi._core.job import Job, job
 from gpumpi._core.operation import Group
 from gpumpi._device.gpu import Gpu
+from gpumpi._memory.exports import Exports, Span, exports
+from gpumpi._memory.granules import Loan
 from gpumpi._memory.pool import Pool, Slot
 from gpumpi._memory.pools import CHUNK_SLOT, Pools, pools
 from gpumpi._memory.regions import Region
@@ -22,6 +25,7 @@ from gpumpi._p2p.protocols.registry import PROTOCOLS
 from gpumpi._p2p.selection import Selector, selector
 
 _job: Job = job
+_exports: Exports = exports
 _limits: Limits = limits
 _peers: Peers = peers
 _pools: Pools = pools
@@ -43,8 +47,11 @@ class Exporter:
         """Whether data can pass between the ranks of a node without the library."""
         return self.shares or _outbox.allowed
 
-    def export(self, plan: Plan, in_reach: bool) -> bool:
-        """False if the call must travel in messages. Even so, a large side that cannot be mapped stays hidden."""
+    def export(self, plan: Plan, in_reach: bool, granules: int) -> bool:
+        """False if the call must travel in messages. Even so, a large side that cannot be mapped stays hidden.
+
+        `granules` is the error flag that an earlier try has had for virtual memory, or 0.
+        """
         gpu: Gpu | None = plan.gpu
         if gpu is None:
             return True
@@ -68,11 +75,12 @@ class Exporter:
         # Only where each element of the result comes from the same place in the inputs can it replace one.
         needs_copy: bool = plan.overwrites and (plan.sizes is not None or plan.signature.role == c_roles.ALLTOALL)
         pool: Pool = _pools.chunks(gpu) if plan.is_chunk else _pools.outbox(gpu)
-        is_shared: bool = not (needs_copy or (plan.is_chunk and plan.sizes is not None)) and self._share(plan.source)
+        may_share: bool = not needs_copy and not (plan.is_chunk and plan.sizes is not None)
+        is_shared: bool = may_share and self._share(plan.source, granules)
         if not is_shared and not self._pack(plan.source, pool, gpu, plan.is_chunk) and needs_copy:
             return True
         # A rank pulls a chunk that only moves straight into its array.
-        if not self._share(plan.target) and (plan.signature.reduces or not plan.is_chunk):
+        if not self._share(plan.target, granules) and (plan.signature.reduces or not plan.is_chunk):
             self._pack(plan.target, pool, gpu, plan.is_chunk)
         return True
 
@@ -81,18 +89,33 @@ class Exporter:
         if not _peers.get(plan.team.world_ranks[(plan.team.rank + 1) % plan.team.size]).gpu:
             control_inbox.read_all()
 
-    def _share(self, side: Side) -> bool:
+    def _share(self, side: Side, granules: int) -> bool:
         """The array itself, if its blocks are contiguous and lie in an allocation that has an IPC handle."""
         part: Buffer
         region: Region | None = None
         for part in side.parts:
             if not part.nbytes or (region is not None and part.contiguous and part.allocation_id == region.identity):
                 continue
+            if region is None and part.lacks_context:
+                return granules != c_block.NO_GRANULES and self._share_span(side, part, granules == c_block.WANTS_LOAN)
             if region is not None or not _direct.allowed or not _direct.suits(part, _peers.get(_job.rank)):
                 return False
             region = part.allocation
         side.region = region
         return True
+
+    def _share_span(self, side: Side, first: Buffer, lends: bool) -> bool:
+        part: Buffer
+        low: int = first.address
+        high: int = low
+        for part in side.parts:
+            if part.nbytes and not part.contiguous:
+                return False
+            if part.nbytes:
+                low, high = min(low, part.address), max(high, part.address + part.nbytes)
+        span: Span | None = _exports.span_under(first, low, high, first.address) if _direct.allowed else None
+        side.region = span.lend() if span is not None and lends else span
+        return side.region is not None
 
     def _pack(self, side: Side, pool: Pool, gpu: Gpu, is_chunk: bool) -> bool:
         largest: int = CHUNK_SLOT if is_chunk else pool.slab_size
@@ -119,6 +142,8 @@ class Exporter:
     def _withdraw(self, side: Side) -> None:
         if side.slot is not None:
             side.slot.release()
+        elif isinstance(side.region, Loan):
+            side.region.close()
         side.slot = side.region = None
 
 

@@ -1,5 +1,6 @@
 // A stand-in libcuda.so.1: the table of entry points, the count of calls, and injected failures.
 #include "copies.h"
+#include "granules.h"
 #include "graphs.h"
 #include "links.h"
 #include "nccl.h"
@@ -111,6 +112,9 @@ static const auto &entries = *new std::vector<Entry>{
     ENTRY(cuMemFreeHost), ENTRY(cuMemHostRegister), ENTRY(cuMemHostUnregister), ENTRY(cuMemHostGetDevicePointer),
     ENTRY(cuPointerGetAttribute), ENTRY(cuPointerGetAttributes),
     ENTRY(cuIpcGetMemHandle), ENTRY(cuIpcOpenMemHandle), ENTRY(cuIpcCloseMemHandle),
+    ENTRY(cuMemAddressReserve), ENTRY(cuMemAddressFree), ENTRY(cuMemCreate), ENTRY(cuMemRelease), ENTRY(cuMemMap),
+    ENTRY(cuMemUnmap), ENTRY(cuMemSetAccess), ENTRY(cuMemRetainAllocationHandle),
+    ENTRY(cuMemExportToShareableHandle), ENTRY(cuMemImportFromShareableHandle),
 
     ENTRY(cuMemcpyAsync), ENTRY(cuMemcpy2DAsync), ENTRY(cuMemsetD8Async),
     ENTRY(cuMemsetD32Async), ENTRY(cuMemcpy),

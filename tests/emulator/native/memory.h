@@ -2,7 +2,7 @@
 #pragma once
 #include "streams.h"
 
-enum Kind { DEVICE, POOLED, IMPORTED, MANAGED, PINNED, REGISTERED };
+enum Kind { DEVICE, POOLED, IMPORTED, GRANULE, MANAGED, PINNED, REGISTERED };
 
 struct Allocation {
     Address base;
@@ -14,7 +14,11 @@ struct Allocation {
     pid_t exporter = 0;
     int opened = 0;
     bool on_host() const { return kind == PINNED || kind == REGISTERED; }
-    bool holds(Address address, size_t length) const { return address >= base && address + length <= base + size; }
+    int file = -1;  // a granule's, which its neighbours in the reserved range may continue
+    Address reserved_base = 0;
+    size_t reserved_size = 0;
+    bool accessible = true;
+    bool holds(Address address, size_t length) const;
 };
 
 struct IpcHandle {
@@ -44,7 +48,13 @@ static Allocation *find(Address address) {
     auto after = allocations.upper_bound(address);
     if (after == allocations.begin()) return nullptr;
     Allocation &candidate = std::prev(after)->second;
-    return candidate.holds(address, 1) ? &candidate : nullptr;
+    return address - candidate.base < candidate.size ? &candidate : nullptr;
+}
+
+bool Allocation::holds(Address address, size_t length) const {
+    Address end = base + size;
+    if (!accessible || address < base) return false;
+    return address + length <= end || (kind == GRANULE && find(end) && find(end)->holds(end, address + length - end));
 }
 
 static Allocation &starting_at(Address base, std::initializer_list<Kind> kinds, Error otherwise = INVALID_VALUE) {
@@ -65,6 +75,18 @@ static void open_arena() {
     arena = Address(range);
 }
 
+static void show(Address base, size_t span, int file, off_t offset, int sharing) {
+    for (Address view : {base + ARENA, base})
+        if (view != base || TOUCHABLE)
+            require(mmap((void *)view, span, PROT_READ | PROT_WRITE, sharing | MAP_FIXED, file, offset) != MAP_FAILED,
+                    OUT_OF_MEMORY);
+}
+
+static void hide(Address base, size_t span) {
+    for (Address view : {base + ARENA, base})
+        mmap((void *)view, span, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
+}
+
 // The address that was freed last is handed out first, to catch caches that go by address alone.
 static Allocation &map_file(int file, off_t offset, size_t size, Kind kind, int sharing = MAP_SHARED) {
     size_t span = whole_pages(size);
@@ -77,10 +99,7 @@ static Allocation &map_file(int file, off_t offset, size_t size, Kind kind, int 
         require(arena_used + span < ARENA, OUT_OF_MEMORY);
         arena_used += span + PAGE;
     }
-    for (Address view : {base + ARENA, base})
-        if (view != base || TOUCHABLE)
-            require(mmap((void *)view, span, PROT_READ | PROT_WRITE, sharing | MAP_FIXED, file, offset) != MAP_FAILED,
-                    OUT_OF_MEMORY);
+    show(base, span, file, offset, sharing);
     Allocation &allocation = record(base, size, kind);
     allocation.file_offset = offset;
     return allocation;
@@ -94,8 +113,7 @@ static void release(Address base) {
     size_t span = whole_pages(allocation.size);
     if (allocation.kind == MANAGED || allocation.kind == PINNED) munmap((void *)base, span);
     if (!in_arena(base)) return;
-    for (Address view : {base + ARENA, base})
-        mmap((void *)view, span, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
+    hide(base, span);
     vacated.insert({span, base});
     if (allocation.kind == IMPORTED) return;
     fallocate(arena_file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, allocation.file_offset, span);
@@ -182,8 +200,9 @@ static void cuMemGetAddressRange(Address *base, size_t *size, Address address) {
 static void describe(void *out, int attribute, Address address, const Allocation *found) {
     auto *narrow = (unsigned *)out;
     auto *wide = (uint64_t *)out;
+    bool is_granule = found && found->kind == GRANULE;
     switch (attribute) {
-    case 1: *wide = found && found->kind != POOLED ? Address(found->context) : 0; break;  // CONTEXT
+    case 1: *wide = found && found->kind != POOLED && !is_granule ? Address(found->context) : 0; break;  // CONTEXT
     case 2: *narrow = !found ? 0 : found->on_host() ? 1 : 2; break;                       // MEMORY_TYPE
     case 3: *wide = found ? address : 0; break;                                           // DEVICE_POINTER
     case 4: *wide = in_arena(address) ? 0 : address; break;                               // HOST_POINTER
@@ -191,8 +210,8 @@ static void describe(void *out, int attribute, Address address, const Allocation
     case 8: *narrow = found && found->kind == MANAGED; break;                             // IS_MANAGED
     case 9: *narrow = found ? found->context->device : 0; break;                          // DEVICE_ORDINAL
     case 10: *narrow = found && found->kind == DEVICE; break;  // IS_LEGACY_CUDA_IPC_CAPABLE
-    case 11: *wide = found ? found->base : 0; break;           // RANGE_START_ADDR
-    case 12: *wide = found ? found->size : 0; break;           // RANGE_SIZE
+    case 11: *wide = is_granule ? found->reserved_base : found ? found->base : 0; break;  // RANGE_START_ADDR
+    case 12: *wide = is_granule ? found->reserved_size : found ? found->size : 0; break;  // RANGE_SIZE
     default: throw INVALID_VALUE;
     }
 }

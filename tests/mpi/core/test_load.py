@@ -171,6 +171,22 @@ def test_expandable_segments_of_pytorch_stay_on_p2p(comm, p2p):
                 assert_holds(target.cpu().numpy(), values)
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif("expandable" not in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", ""), reason="needs a job of its own")
+def test_collectives_map_expandable_segments_anew_once_the_cache_is_emptied(comm, p2p):
+    torch = pytest.importorskip("torch")
+    for turn in range(3):
+        tensor = torch.empty(12 * MIB, device="cuda")
+        for value in range(3):
+            tensor.fill_(turn + value + comm.rank)
+            counts = Counts()
+            comm.Allreduce(MPI.IN_PLACE, tensor)
+            assert tensor.unique().tolist() == [2 * (turn + value) + 1]
+        assert counts["collectives", "mapped"] == 1
+        del tensor
+        torch.cuda.empty_cache()
+
+
 def test_hundreds_of_transfers_both_ways_in_any_order(comm, protocol):
     count, tags, peer, dice = 240, 16, 1 - comm.rank, random.Random(1)
     sizes = [dice.choice([8, SMALL, SMALL + 1, 3 * SMALL]) + dice.randrange(2) for _ in range(count)]

@@ -65,5 +65,5 @@ def check(array: Array, value: int) -> None:
     """By reductions, which take no large temporary; and in parts, since CuPy's quick ones stop at 2**31 elements."""
     for start in range(0, len(array), 1024 * MIB):
         part = array[start : start + 1024 * MIB]
-        if part.size and not int(part.min()) == int(part.max()) == value:
+        if len(part) and not int(part.min()) == int(part.max()) == value:
             sys.exit(f"rank {WORLD.rank}: validation failed: an array of {array.nbytes} bytes is not all {value}")

@@ -417,6 +417,17 @@ def test_ping_pong_latency_for_other_tools(on_2_ranks):
     assert seconds[0] == seconds[1] > 0 and incoming == ([2] * 8, [1] * 8) and messages == (4, 4)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "allocator, way", [("expandable_segments:True", "mapped"), ("backend:cudaMallocAsync", "chunked")]
+)
+def test_program_for_the_allocators_of_pytorch(launch, allocator, way):
+    pytest.importorskip("torch")
+    command = "-m", "mpi4py", ROOT / "bench" / "allocators.py", "--sizes", "32M", "-i", 5
+    job = launch.python(*command, env=dict.fromkeys(["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"], allocator))
+    assert f"Allreduce {32 << 20} {way}" in " ".join(job.stdout.split()) and "Validation passed" in job.stdout
+
+
 @pytest.mark.parametrize("ranks", ROWS_OF_PROGRAMS)
 def test_programs_print_a_validated_table(request, ranks):
     runs = request.getfixturevalue(f"on_{ranks}_ranks")

@@ -59,7 +59,7 @@ class Execution(Entry):
     direct: Direct
     watched_streams: bool
     error_flags: int
-    granules: int  # what the last try has asked of those who have virtual memory
+    lends: bool  # a rank has asked for the descriptors of virtual memory
     worked: bool
     left_to_caller: bool  # a large blocking `Bcast` has ways of its own, which a round cannot take
     needs_caller: bool
@@ -145,7 +145,7 @@ class Execution(Entry):
     def _begin(self) -> None:
         self.state = _AWAITING_STREAMS
         if self.direct is not None:
-            self.direct.begin(self.plan, self.granules)
+            self.direct.begin(self.plan, self.lends)
         if self.watched_streams:
             return
         source: Side = self.plan.source
@@ -184,8 +184,8 @@ class Execution(Entry):
         self.state = _SCATTERING
         if self.error_flags & c_block.NEVER_IN_REACH:
             cython.cast(NodeAgreement, self.sequence.node).out_of_reach = True
-        if self.error_flags & c_block.NEVER_GRANULES:
-            cython.cast(NodeAgreement, self.sequence.node).hides_granules = True
+        if self.error_flags & c_block.NO_GRANULES:
+            cython.cast(NodeAgreement, self.sequence.node).hide_granules()
         if self.error_flags & c_block.FAILED:
             self.fail(failure_of(c_block.SPOILED, self.name))
         elif self.error_flags & c_block.TOO_LONG:
@@ -201,7 +201,7 @@ class Execution(Entry):
     def _try_another_way(self) -> None:
         """Virtual memory is lent, and then hidden. Chunks serve hidden arrays, and messages take what is left."""
         if self.error_flags & (c_block.WANTS_LOAN | c_block.NO_GRANULES):
-            self.granules = self.error_flags & c_block.NO_GRANULES or c_block.WANTS_LOAN
+            self.lends = True
             self._begin_again()
             return
         if self.whole is not None:

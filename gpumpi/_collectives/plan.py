@@ -103,6 +103,8 @@ class Plan:
     lengths: list[int] | None  # of the blocks of an `Allgatherv` between nodes
     overwrites: bool  # its target is the memory of its source
     is_chunk: bool  # of a larger call
+    shows_granules: bool  # this try exports its virtual memory
+    lends: bool  # and the descriptors with which to map that
     element_size: int  # 0 unless it reduces
     # Of a reduction, with the kernel's numbers.
     element: int

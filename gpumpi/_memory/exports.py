@@ -79,22 +79,26 @@ class Span(Allocation):
         self.address, self.size = granules[0][0], granules[-1][0] + granules[-1][1] - granules[0][0]
         self.handle = HANDLE.pack(0, -1)
 
+    def covers(self, granules: tuple[Granule, ...]) -> bool:
+        return self.address <= granules[0][0] < self.address + self.size and set(granules).issubset(self.granules)
+
     def lend(self) -> Region | None:
         if not may_lend(len(self.granules)):
             return None
         try:
             return Loan(self, self.granules)
         except (DeviceError, OSError) as error:
-            self.lacks_handle = not isinstance(error, HeldBack)
+            self.lacks_handle = True  # until the next sweep, since the cause may pass
             _counters.fall_back("mapped collective", error)
             return None
 
     def look_whether_freed(self) -> bool:
-        """One that has been withdrawn counts as freed too, since a program may have very many."""
+        """One that has been withdrawn or has failed counts as freed too, since a program may have very many."""
         assert self.gpu is not None
         if is_lent(self.identity):  # a peer may yet map it
             return False
-        return not self.is_mappable or granules_under(self.gpu, self.address, self.address + self.size) != self.granules
+        is_useless: bool = self.lacks_handle or not self.is_mappable
+        return is_useless or granules_under(self.gpu, self.address, self.address + self.size) != self.granules
 
 
 class Budget:
@@ -123,7 +127,7 @@ class Exports:
 
     unexported: dict[int, Allocation]  # by identity
     exported: dict[int, Allocation]  # until they are freed, since a message on its way may have one mapped again
-    spans: dict[tuple[Granule, ...], Span]  # those of the exported
+    spans: dict[tuple[Granule, ...], Span]  # those of the exported, by the granules of the arrays in them
     budgets: dict[Gpu, Budget]
     withdrawn: list[int]  # the identities of which the node's ranks have yet to be told
 
@@ -148,13 +152,24 @@ class Exports:
         granule: Allocation | None = self.find(first)
         if granule is None:
             self.add(first)
-        if granule is None or not granule.is_granule(address) or not (granules := granules_under(first.gpu, low, high)):
+        if granule is None or not granule.is_granule(address):
             return None
-        span: Span = self.spans.get(granules) or Span(first.gpu, granules)
+        if not (granules := granules_under(first.gpu, low, high)):
+            _counters.fall_back("mapped collective", "an array of virtual memory has too many granules, or has holes")
+            return None
+        span: Span = self.spans.get(granules) or self._span_for(first.gpu, granules)
         if span.lacks_handle or not self.admit(span):
             return None
         self.spans[granules] = span
         return span
+
+    def _span_for(self, gpu: Gpu, granules: tuple[Granule, ...]) -> Span:
+        """Views of one buffer, as of changing lengths, would otherwise each be mapped and counted."""
+        span: Span
+        for span in self.spans.values():
+            if span.is_mappable and span.covers(granules):
+                return span
+        return Span(gpu, granules)
 
     def budget_of(self, gpu: Gpu) -> Budget:
         return self.budgets.get(gpu) or self.budgets.setdefault(gpu, Budget(gpu))
@@ -189,8 +204,8 @@ class Exports:
             allocation.idle_sweeps += 1
             if allocation.look_whether_freed():
                 self._withdraw(self.exported.pop(allocation.identity), self.budgets[allocation.gpu])  # type: ignore[index]
-                if isinstance(allocation, Span):
-                    del self.spans[allocation.granules]
+        if self.withdrawn:
+            self.spans = {granules: span for granules, span in self.spans.items() if span.identity in self.exported}
         for budget in self.budgets.values():
             budget.measure()
             if budget.used + budget.wanted > budget.limit:

@@ -2,7 +2,7 @@
 """Virtual memory, as in PyTorch's expandable segments: a range of addresses with granules of device memory behind it.
 
 It has no IPC handle. Each granule is exported as a file descriptor, which the other process copies with `pidfd_getfd`.
-An open descriptor keeps freed memory alive, in forked children too, and a process may have few. So they are only lent,
+An open descriptor keeps freed memory alive, and a process may have few. So they are only lent,
 for one call.
 """
 
@@ -71,12 +71,21 @@ class Loan(Region):
         self.handle = HANDLE.pack(os.getpid(), self.listing)
 
     def close(self) -> None:
-        _loans.remove(self)
-        for descriptor in (self.listing, *self.descriptors):
-            os.close(descriptor)
+        if self in _loans:
+            _loans.remove(self)
+            for descriptor in (self.listing, *self.descriptors):
+                os.close(descriptor)
 
 
 _loans: list[Loan] = []
+
+
+def close_loans() -> None:
+    while _loans:
+        _loans[-1].close()
+
+
+os.register_at_fork(after_in_child=close_loans)
 
 
 def may_lend(count: int) -> bool:

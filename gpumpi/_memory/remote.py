@@ -280,7 +280,7 @@ class Mappings:
             # Without the path, which would make every failure a reason of its own.
             kind: str = "granules" if mapping.key.is_virtual else "segment"
             mapping.failure = f"{kind} not opened: {error.strerror}" if isinstance(error, OSError) else error.args[0]
-            mapping.refused = not isinstance(error, HeldBack)
+            mapping.refused = not isinstance(error, HeldBack) and not mapping.key.is_virtual
             return
         self.open_count += 1
         _counters.mappings_opened += 1

@@ -448,7 +448,7 @@ def forget_the_gpu():
         for cache in (pools.outboxes, pools.scratches, pools.chunk_pools, pools.tables, copiers.all, gpus.by_ordinal):
             cache.clear()
         pairs.verdicts.clear()
-        sequences.get(comm).node.out_of_reach = sequences.get(comm).node.hides_granules = False
+        sequences.get(comm).node.out_of_reach, sequences.get(comm).node.hidden_until = False, 0
         gpus.latest, peers.get(peer).barred = None, 0
         for protocol in PROTOCOLS:
             if hasattr(protocol, "refusal"):

@@ -5,7 +5,7 @@ ctypedef long long i64
 cdef extern from "gpumpi/_collectives/agreement/control_block.h":
     enum: UNDECIDED, AGREED, MISMATCHED, SPOILED, DECLINED
     enum: READY_STAGE, MAPPED_STAGE, DONE_STAGE, FAILED, TOO_LONG, OUT_OF_REACH, NEVER_IN_REACH
-    enum: WANTS_LOAN, NO_GRANULES, NEVER_GRANULES
+    enum: WANTS_LOAN, NO_GRANULES
     enum: MOST_EDGES, DESCRIPTORS
     ctypedef struct Edge:
         i64 peer, offset, length

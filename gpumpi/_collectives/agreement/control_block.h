@@ -8,8 +8,8 @@ enum { UNDECIDED, AGREED, MISMATCHED, SPOILED, DECLINED };
 /* The stages of a run, and what may go wrong in it. */
 enum { READY_STAGE = 1, MAPPED_STAGE, DONE_STAGE, STAGES };
 enum { FAILED = 1, TOO_LONG = 2, OUT_OF_REACH = 4, NEVER_IN_REACH = 8 };
-/* A rank has not mapped another's virtual memory: it needs the descriptors, it has failed, or it always will. */
-enum { WANTS_LOAN = 16, NO_GRANULES = 32, NEVER_GRANULES = 64 };
+/* A rank has not mapped another's virtual memory: it needs the descriptors, or it has failed with them. */
+enum { WANTS_LOAN = 16, NO_GRANULES = 32 };
 
 enum { MOST_EDGES = 32, DESCRIPTORS = 32 };
 

@@ -13,6 +13,7 @@ from gpumpi._core.team import Team
 from gpumpi._p2p.peers import peers
 
 _registry: Registry = registry
+_FIRST_PAUSE: int = 16
 
 
 def open_lines() -> None:
@@ -32,7 +33,9 @@ class NodeAgreement(Agreement):
     run: int  # the calls so far that were agreed on and have begun
     stage: int  # of that run
     out_of_reach: bool  # some rank cannot map another's device memory
-    hides_granules: bool  # or only its virtual memory
+    # Since a rank has failed to map another's virtual memory, that is hidden up to this run, for so many in all.
+    hidden_until: int
+    pause: int
 
     def __init__(self, team: Team, line: int) -> None:
         """Every rank has claimed its line before any has the communicator, so one that is missing will not come."""
@@ -69,6 +72,11 @@ class NodeAgreement(Agreement):
         self.run += stage == c_block.READY_STAGE
         self.stage = stage
         c_block.reach_stage(self.line, self.run, stage, error_flags, descriptor)
+
+    def hide_granules(self) -> None:
+        """For ever longer, since a try is slow, and the cause may last or pass."""
+        self.pause = max(2 * self.pause, _FIRST_PAUSE)
+        self.hidden_until = self.run + self.pause
 
     def error_flags(self) -> int:
         """That of all ranks together, or a negative number until all have reached this rank's stage."""

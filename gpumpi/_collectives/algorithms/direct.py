@@ -88,15 +88,15 @@ class Direct:
             self.descriptors.push(0)
             self.bases.push(0)
 
-    def begin(self, plan: Plan, granules: int) -> None:
+    def begin(self, plan: Plan, lends: bool) -> None:
         """Finds memory for the sides. Those that get a slot must be gathered into it and scattered from it."""
         self.plan, self.descriptor = plan, -1
-        granules = c_block.NO_GRANULES if plan.is_chunk or self.node.hides_granules else granules
+        plan.shows_granules, plan.lends = not plan.is_chunk and self.node.run >= self.node.hidden_until, lends
         edges: int = max(self.team.size, len(plan.source.peers), len(plan.target.peers))
         if (
             edges <= c_block.MOST_EDGES
             and _descriptors.spare.count
-            and _exporter.export(plan, not self.node.out_of_reach, granules)
+            and _exporter.export(plan, not self.node.out_of_reach)
         ):
             self.descriptor = _descriptors.spare.pop()
 
@@ -186,7 +186,7 @@ class Direct:
         if region is None:
             _counters.fall_back("mapped collective", mapping.failure)
             if mapping.key.is_virtual and not mapping.distrusted:
-                raise OutOfReach(c_block.NO_GRANULES | c_block.NEVER_GRANULES * mapping.refused)
+                raise OutOfReach(c_block.NO_GRANULES)
             for_good: bool = mapping.key.gpu != 0 and mapping.bars_others()
             raise OutOfReach(c_block.OUT_OF_REACH | c_block.NEVER_IN_REACH * for_good)
         return region

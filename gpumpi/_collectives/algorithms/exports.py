@@ -3,7 +3,6 @@
 
 import cython
 from cython.cimports.gpumpi._collectives import c_roles
-from cython.cimports.gpumpi._collectives.agreement import c_block
 
 from gpumpi._base.settings import settings
 from gpumpi._buffers.buffer import Buffer
@@ -47,11 +46,8 @@ class Exporter:
         """Whether data can pass between the ranks of a node without the library."""
         return self.shares or _outbox.allowed
 
-    def export(self, plan: Plan, in_reach: bool, granules: int) -> bool:
-        """False if the call must travel in messages. Even so, a large side that cannot be mapped stays hidden.
-
-        `granules` is the error flag that an earlier try has had for virtual memory, or 0.
-        """
+    def export(self, plan: Plan, in_reach: bool) -> bool:
+        """False if the call must travel in messages. Even so, a large side that cannot be mapped stays hidden."""
         gpu: Gpu | None = plan.gpu
         if gpu is None:
             return True
@@ -76,11 +72,11 @@ class Exporter:
         needs_copy: bool = plan.overwrites and (plan.sizes is not None or plan.signature.role == c_roles.ALLTOALL)
         pool: Pool = _pools.chunks(gpu) if plan.is_chunk else _pools.outbox(gpu)
         may_share: bool = not needs_copy and not (plan.is_chunk and plan.sizes is not None)
-        is_shared: bool = may_share and self._share(plan.source, granules)
+        is_shared: bool = may_share and self._share(plan.source, plan)
         if not is_shared and not self._pack(plan.source, pool, gpu, plan.is_chunk) and needs_copy:
             return True
         # A rank pulls a chunk that only moves straight into its array.
-        if not self._share(plan.target, granules) and (plan.signature.reduces or not plan.is_chunk):
+        if not self._share(plan.target, plan) and (plan.signature.reduces or not plan.is_chunk):
             self._pack(plan.target, pool, gpu, plan.is_chunk)
         return True
 
@@ -89,7 +85,7 @@ class Exporter:
         if not _peers.get(plan.team.world_ranks[(plan.team.rank + 1) % plan.team.size]).gpu:
             control_inbox.read_all()
 
-    def _share(self, side: Side, granules: int) -> bool:
+    def _share(self, side: Side, plan: Plan) -> bool:
         """The array itself, if its blocks are contiguous and lie in an allocation that has an IPC handle."""
         part: Buffer
         region: Region | None = None
@@ -97,7 +93,7 @@ class Exporter:
             if not part.nbytes or (region is not None and part.contiguous and part.allocation_id == region.identity):
                 continue
             if region is None and part.lacks_context:
-                return granules != c_block.NO_GRANULES and self._share_span(side, part, granules == c_block.WANTS_LOAN)
+                return plan.shows_granules and self._share_span(side, part, plan.lends)
             if region is not None or not _direct.allowed or not _direct.suits(part, _peers.get(_job.rank)):
                 return False
             region = part.allocation

@@ -127,19 +127,41 @@ def test_granules_that_cannot_be_exported_go_in_chunks(team, segments, index):
         segment.map(index, exportable=False)
     array, before = straddling(segment), open_descriptors()
     found = [summed(team, array) for _ in range(3)]
-    assert {way for way, _ in found} == {"chunked"} and found[-1] == ("chunked", 2)
+    assert {way for way, _ in found} == {"chunked"}
     assert open_descriptors() <= before + 4  # for the chunks' own memory
 
 
 @pytest.mark.emulated
-def test_a_rank_that_cannot_import_is_asked_only_once(team, segments):
+def test_a_rank_that_cannot_import_is_asked_ever_less_often(team, segments):
+    """A call in one chunk takes two runs, and two more if it tries to map."""
     import emulated_driver
 
-    arrays = [straddling(segments(2)) for _ in range(2)]
-    with emulated_driver.failing("cuMemImportFromShareableHandle" if team.rank == 0 else "none"):
-        found = [summed(team, array) for array in arrays for _ in range(2)]
-    assert found == [("chunked", 2), ("chunked", 4), ("chunked", 2), ("chunked", 2)]
-    assert team.rank or any("cuMemImportFromShareableHandle" in reason for reason in gpumpi.stats()["fallbacks"])
+    array, hidden = straddling(segments(2)), [("chunked", 2)]
+    with emulated_driver.failing("cuMemSetAccess" if team.rank == 0 else "none"):
+        assert [summed(team, array) for _ in range(10)] == [*hidden, ("chunked", 4), *hidden * 7, ("chunked", 4)]
+    assert [summed(team, array) for _ in range(16)] == [*hidden * 15, ("mapped", 2)]
+    assert team.rank or any("cuMemSetAccess" in reason for reason in gpumpi.stats()["fallbacks"])
+
+
+@pytest.mark.emulated
+def test_a_failure_to_lend_passes(team, segments):
+    import emulated_driver
+
+    segment = segments(2)
+    array = straddling(segment)
+    summed(team, array)
+    with emulated_driver.failing("cuMemExportToShareableHandle", nth=3):
+        assert summed(team, array) == ("chunked", 3)
+    until(lambda: segment.start not in [span.address for span in list(exports.spans.values())])
+    assert summed(team, array) == ("mapped", 2)
+
+
+def test_a_view_within_a_span_needs_no_other(team, segments):
+    segment = segments(3)
+    arrays = [segment.array(GRANULE - 8, np.zeros(GRANULE // 8 + 2, int)), straddling(segment), straddling(segment, 2)]
+    assert [summed(team, arrays[0]) for _ in range(2)][-1] == ("mapped", 2)
+    assert [summed(team, array) for _ in range(2) for array in arrays[1:]][2:] == [("mapped", 1)] * 2
+    assert len({span for span in list(exports.spans.values()) if 0 <= span.address - segment.start < 3 * GRANULE}) == 1
 
 
 def exchange_ends(comm, segment, granules):
@@ -164,10 +186,25 @@ def test_most_granules_of_an_array(team, segments, granules, way):
     assert ways(counts) == {way: 1}
 
 
-def test_no_more_are_lent_at_once_than_for_one_call(team, segments):
+@pytest.fixture
+def loan(segments):
     segment, region = segments(1), Region()
     region.gpu = gpus.latest
     loan = Loan(region, granules_under(region.gpu, segment.start, segment.start + 1))
+    yield loan
+    loan.close()
+
+
+def test_no_more_are_lent_at_once_than_for_one_call(loan):
     assert may_lend(2 * MOST_GRANULES - 1) and not may_lend(2 * MOST_GRANULES)
     loan.close()
     assert may_lend(2 * MOST_GRANULES)
+
+
+@pytest.mark.emulated
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_keeps_no_loan(loan):
+    paths = [f"/proc/self/fd/{each}" for each in (loan.listing, *loan.descriptors)]
+    if not (child := os.fork()):
+        os._exit(sum(map(os.path.lexists, paths)))
+    assert os.waitpid(child, 0)[1] == 0 and all(map(os.path.lexists, paths))

@@ -5,14 +5,12 @@ A mapping keeps memory alive after its owner has freed it, and the owner's libra
 allocates again. So the mapped allocations together are no larger than what is free beside them.
 """
 
-import os
-
 from gpumpi._base.counters import Counters, counters
 from gpumpi._base.settings import settings
 from gpumpi._device.cuda import DeviceError
 from gpumpi._device.gate import HeldBack
 from gpumpi._device.gpu import Gpu, Place, gpus
-from gpumpi._memory.granules import HANDLE, Granule, Loan, granules_under, is_lent, may_lend
+from gpumpi._memory.granules import HANDLE, Granule, Loan, granules_under, is_lent, may_lend, try_export
 from gpumpi._memory.regions import Region, identities
 
 _counters: Counters = counters
@@ -48,7 +46,7 @@ class Allocation(Region):
         assert self.gpu is not None
         if not self.has_descriptor and not self.lacks_descriptor:
             try:
-                os.close(self.gpu.export_granule(address))
+                try_export(self.gpu, address)
                 self.has_descriptor = True
             except HeldBack:
                 return False

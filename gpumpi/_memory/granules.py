@@ -8,9 +8,11 @@ for one call.
 
 import os
 import struct
+import threading
 
 from cython.cimports.gpumpi._memory import c_files
 from cython.cimports.libc.errno import errno
+from cython.cimports.posix import unistd
 
 from gpumpi._device.cuda import DeviceError
 from gpumpi._device.gate import HeldBack, gate
@@ -22,6 +24,8 @@ HANDLE = struct.Struct("<qq48x")  # process id, and the descriptor of a file of 
 ENTRY = struct.Struct("<qq")  # a granule's descriptor and size
 NOT_LENT = "the granules' descriptors were not lent"
 _MOST_GRANULES: int = 128
+# A fork waits for it, so that the child has no descriptor but those of the loans, which it closes.
+fork_lock = threading.RLock()
 
 
 def _checked(result: int, action: str) -> int:
@@ -62,7 +66,8 @@ class Loan(Region):
         _loans.append(self)
         try:
             for address, size, _ in granules:
-                self.descriptors.append(region.gpu.export_granule(address))
+                with fork_lock:
+                    self.descriptors.append(region.gpu.export_granule(address))
                 entries += ENTRY.pack(self.descriptors[-1], size)
             os.write(self.listing, entries)
         except BaseException:
@@ -74,18 +79,24 @@ class Loan(Region):
         if self in _loans:
             _loans.remove(self)
             for descriptor in (self.listing, *self.descriptors):
-                os.close(descriptor)
+                unistd.close(descriptor)  # which keeps the GIL, so that no thread forks in between
 
 
 _loans: list[Loan] = []
 
 
 def close_loans() -> None:
+    fork_lock.release()
     while _loans:
         _loans[-1].close()
 
 
-os.register_at_fork(after_in_child=close_loans)
+os.register_at_fork(before=fork_lock.acquire, after_in_parent=fork_lock.release, after_in_child=close_loans)
+
+
+def try_export(gpu: Gpu, address: int) -> None:
+    with fork_lock:
+        os.close(gpu.export_granule(address))
 
 
 def may_lend(count: int) -> bool:
@@ -136,7 +147,8 @@ def open_granules(gpu: Gpu, handle: bytes, size: int) -> Region:
     process: int = _checked(c_files.open_process(process_id), "pidfd_open")
     try:
         region.address = gpu.reserve(size)
-        _map_all(region, process, listing)
+        with fork_lock:
+            _map_all(region, process, listing)
     except BaseException:
         if region.address:
             region.close()

@@ -3,6 +3,7 @@
 With --plain they go through mpi4py itself, which needs a CUDA-aware library, packs by hand and uses pkl5.
 """
 
+import inspect
 from argparse import ArgumentParser
 from functools import partial
 
@@ -18,6 +19,8 @@ parser.add_argument("--large", type=byte_count, default="64M", help="bytes of th
 options, memory = begin(parser, iterations=50)
 comm, status = (plain(WORLD), plain(MPI.Status)()) if options.plain else (WORLD, MPI.Status())
 objects = pkl5.Intracomm(comm) if options.plain else WORLD
+# gpumpi has wrapped pkl5's method too.
+send_object = partial(inspect.unwrap(pkl5.Comm.send), objects) if options.plain else WORLD.send
 
 
 def swap_packed(send: Array, receive: Array) -> None:
@@ -80,7 +83,7 @@ def probed(nbytes: int) -> float:
 
 
 def pickled(count: int, nbytes: int, iterations: int) -> float:
-    send = partial(objects.send, {key: cp.full(nbytes, WORLD.rank + 1, "u1") for key in range(count)}, PEER)
+    send = partial(send_object, {key: cp.full(nbytes, WORLD.rank + 1, "u1") for key in range(count)}, PEER)
     received: dict[int, Array] = {}
     time = one_way(send, lambda: received.update(objects.recv(source=PEER)), 1, iterations)
     check(received[count - 1], PEER + 1)

@@ -11,7 +11,8 @@ signature. Deriving it keeps one copy, in plain Python that ruff and mypy read. 
   its name starts with an underscore, neither Python nor another module can import it.
 - Nor can Python see a method of `Task` or its subclasses, unless a module that is not compiled names it. They run
   for each message, and a visible one first has to look for an override.
-- An annotated local, and an annotated module variable that starts with an underscore, are C variables.
+- An annotated local of a C function, and an annotated module variable that starts with an underscore, are C variables.
+  So `__init__` reaches other objects' attributes through Python, and leaves work that must be quick to a method.
 
 Each module gets two files. It is compiled with the whole one, and other modules see its interface, which leaves out
 its locals, its private functions and variables, and the imports that only those need. Cython reads every declaration

@@ -1,6 +1,8 @@
 # cython: language_level=3
 """Many unrelated arrays as one message."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,7 +25,7 @@ class Members:
     counting: list[tuple[Library, object]]  # the arrays whose libraries count writes
     settled: bool  # none of the arrays can come to lie elsewhere
 
-    def __init__(self, arrays: tuple[Any, ...]) -> None:
+    def read(self, arrays: tuple[Any, ...]) -> Members:
         whole: Buffer = Buffer()
         member: Buffer = Buffer.__new__(Buffer)
         library: Library | None = None
@@ -50,6 +52,7 @@ class Members:
                 self.kept.append(member.export)
                 member.export = None
         whole.parts, whole.contiguous = (parts, False) if whole.nbytes else (None, True)
+        return self
 
     def _check(self, member: Buffer, library: Library, array: object) -> None:
         whole: Buffer = self.whole
@@ -107,7 +110,7 @@ class Segments:
         return self._members().whole.nbytes
 
     def _members(self) -> Members:
-        return Members(self.arrays) if self.settled is None else self.settled
+        return Members().read(self.arrays) if self.settled is None else self.settled
 
 
 class SegmentsLibrary(Library):

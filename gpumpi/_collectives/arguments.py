@@ -143,8 +143,12 @@ class Arguments:
 
     def longest(self) -> int:
         """The bytes in the larger array."""
-        arguments: list[Argument] = [each for each in (self.sent, self.received) if each is not None]
-        return max([each.whole.nbytes or each.all_blocks().nbytes for each in arguments], default=0)
+        each: Argument | None
+        longest: int = 0
+        for each in self.sent, self.received:
+            if each is not None:
+                longest = max(longest, each.whole.nbytes or each.all_blocks().nbytes)
+        return longest
 
     def refuse_capture(self) -> None:
         if self.sent is not None:

@@ -54,11 +54,14 @@ class HostBuffer:
     users: int  # of its own memory
 
     def __init__(self, argument: Argument, shape: int) -> None:
+        self.argument, self.shape = argument, shape
+        self._measure()
+
+    def _measure(self) -> None:
         part: Buffer
-        argument.lay_out()
-        self.argument, self.shape, self.loads, self.delivers = argument, shape, argument.reads, argument.writes
-        self.base = argument.whole.address
-        for part in argument.parts:
+        self.argument.lay_out()
+        self.loads, self.delivers, self.base = self.argument.reads, self.argument.writes, self.argument.whole.address
+        for part in self.argument.parts:
             self.nbytes += part.nbytes
 
     def section(self, first: int, nbytes: int) -> HostBuffer:

@@ -417,6 +417,12 @@ def test_ping_pong_latency_for_other_tools(on_2_ranks):
     assert seconds[0] == seconds[1] > 0 and incoming == ([2] * 8, [1] * 8) and messages == (4, 4)
 
 
+@pytest.mark.emulated
+def test_the_plain_habits_leave_gpumpi_out(launch):
+    command = "-m", "mpi4py", ROOT / "bench" / "habits.py", "--plain", "--large", "1M", "-i", 1
+    assert "Device sends by protocol: none;" in launch.python(*command, env={"EMULATOR_TOUCHABLE": 1}).stdout
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "allocator, way", [("expandable_segments:True", "mapped"), ("backend:cudaMallocAsync", "chunked")]

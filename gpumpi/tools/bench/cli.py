@@ -48,6 +48,7 @@ def _run(arguments: Sequence[str]) -> None:
             protocols[size], ways[size] = counts["messages"], counts["collectives"]
     if job.queue is not None:
         record["mode"], record["routes"] = options.mode, [job.queue.route(peer) for peer in range(WORLD.size)]
+        job.queue.Free()
         say(f"# Mode {options.mode}; rank 0's routes: {', '.join(dict.fromkeys(record['routes']))}")
     elif options.benchmark.is_collective:
         report.print_ways(ways)

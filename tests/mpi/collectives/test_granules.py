@@ -157,11 +157,11 @@ def test_a_failure_to_lend_passes(team, segments):
 
 
 def test_a_view_within_a_span_needs_no_other(team, segments):
-    segment = segments(3)
+    segment, known = segments(3), set(exports.exported)
     arrays = [segment.array(GRANULE - 8, np.zeros(GRANULE // 8 + 2, int)), straddling(segment), straddling(segment, 2)]
     assert [summed(team, arrays[0]) for _ in range(2)][-1] == ("mapped", 2)
     assert [summed(team, array) for _ in range(2) for array in arrays[1:]][2:] == [("mapped", 1)] * 2
-    assert len({span for span in list(exports.spans.values()) if 0 <= span.address - segment.start < 3 * GRANULE}) == 1
+    assert len(set(exports.exported) - known) == 1
 
 
 def exchange_ends(comm, segment, granules):

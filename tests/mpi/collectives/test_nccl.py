@@ -316,9 +316,10 @@ def test_threads_messages_and_queues_together(world, with_queue):
         each.Free()
 
 
-def test_random_programs(long):
+def test_random_programs(long, monkeypatch):
     if SIZE > 2:
         pytest.skip("more ranks seldom all draw plain device arrays")
+    monkeypatch.setattr("tests.mpi.random_programs.KINDS", ["host", *["device", "async", "virtual"] * 5])
     counts = Counts()
     for seed in range(100):
         if long or counts["collectives", "nccl"] < 3:

@@ -1,5 +1,6 @@
 """Reads and writes of files through host buffers."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -19,10 +20,20 @@ CHUNK_SIZE = settings.chunk_size or 4 * MIB
 # Several of these do what one does. Another rank could get between two calls that use the shared pointer, and the
 # ranks of a collective call would have to agree on their number.
 DIVISIBLE = ("Read", "Write", "Read_at", "Write_at")
+MAY_HAVE_UNSAFE_REQUESTS = MPI.get_vendor()[0] == "Open MPI" and MPI.get_vendor()[1][0] < 6
 
 # By the handle of the file, which can have only one split collective under way.
 split_calls: dict[int, StagedCall] = {}
 finished_split_calls: dict[int, MPI.Status] = {}  # those that were made whole at their beginning
+
+
+def view_of(file: MPI.File) -> tuple[int, bool]:
+    """The size of its etype, and whether its representation is the native one."""
+    _, etype, filetype, representation = file.Get_view()
+    size = etype.size
+    etype.free()
+    filetype.free()
+    return size, representation == "native"
 
 
 class Access:
@@ -34,11 +45,8 @@ class Access:
         self.etype_size, self.native = 0, False
         if not whole.delivers and whole.nbytes <= CHUNK_SIZE:  # one call, whatever the file's view
             return
-        _, etype, filetype, representation = file.Get_view()
         # In another representation, the status may count the file's bytes and not the array's.
-        self.etype_size, self.native = etype.size, representation == "native"
-        etype.free()
-        filetype.free()
+        self.etype_size, self.native = view_of(file)
         if not (whole.delivers and whole.nbytes):
             return
         if self.native and self.etype_size and not any(word in method.__name__ for word in ("shared", "ordered")):
@@ -121,8 +129,7 @@ def deliver(call: StagedCall, status: MPI.Status) -> None:
 
 def has_unsafe_requests(file: MPI.File) -> bool:
     """While a request of Open MPI's own I/O component is pending, two threads in any MPI calls can crash it."""
-    vendor, version = MPI.get_vendor()
-    if vendor != "Open MPI" or version >= (6,):
+    if not MAY_HAVE_UNSAFE_REQUESTS:
         return False
     hints = file.Get_info()
     try:
@@ -151,7 +158,20 @@ def run_at_once(method: Method, file: MPI.File, arguments: dict[str, Any]) -> MP
     return MPI.Request(request)
 
 
+def without_progress_thread(method: Method) -> Method:
+    @functools.wraps(method)
+    def call(*positional: Any, **keywords: Any) -> Any:
+        with progress:
+            return method(*positional, **keywords)
+
+    return call
+
+
 def start(method: Method, file: MPI.File, arguments: dict[str, Any]) -> Any:
+    # That component converts data through requests of its own, unless the call is collective.
+    is_local = not any(word in method.__name__ for word in ("_all", "_ordered"))
+    if MAY_HAVE_UNSAFE_REQUESTS and is_local and not view_of(file)[1] and has_unsafe_requests(file):
+        method = without_progress_thread(method)
     row = row_for(arguments["buf"], "read" in method.__name__.lower())
     return method(file, **arguments) if row is None else Access(method, file, arguments, row).run()
 

@@ -79,7 +79,9 @@ def install() -> None:
     for name in [name for name in vars(MPI.File) if name.startswith(("Read", "Write", "Iread", "Iwrite"))]:
         stays_pending = name.startswith("I") or name.endswith(("_begin", "_end"))
         handler = files.end_split_call if name.endswith("_end") else files.access
-        add_methods(MPI.File, handler, [name], ALWAYS if stays_pending else FOR_ARRAYS)
+        add_methods(
+            MPI.File, handler, [name], ALWAYS if stays_pending or files.MAY_HAVE_UNSAFE_REQUESTS else FOR_ARRAYS
+        )
     add_methods(MPI.File, close_file, ["Close"], ALWAYS)
     add_methods(MPI.Datatype, packing.convert, ["Pack", "Unpack", "Pack_external", "Unpack_external"], FOR_ARRAYS)
     accesses = ["Put", "Get", "Accumulate", "Get_accumulate"]

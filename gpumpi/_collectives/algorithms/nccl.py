@@ -415,9 +415,13 @@ class Cliques:
         """No team has the largest tag."""
         clique: Clique
         name, failed = np.zeros(1, np.int64), []
-        while self.has_started and unpatched(job.team_comm).Iprobe(MPI.ANY_SOURCE, job.largest_tag):
-            unpatched(job.team_comm).Recv(name, MPI.ANY_SOURCE, job.largest_tag)
-            failed.append(name[0])
+        _progress.lock()  # which keeps this thread out of MPI during some calls on files
+        try:
+            while self.has_started and unpatched(job.team_comm).Iprobe(MPI.ANY_SOURCE, job.largest_tag):
+                unpatched(job.team_comm).Recv(name, MPI.ANY_SOURCE, job.largest_tag)
+                failed.append(name[0])
+        finally:
+            _progress.unlock()
         for clique in list(self.by_group.values()):
             if clique.name in failed:
                 self.drop(clique, _ELSEWHERE, False)

@@ -166,6 +166,26 @@ def test_another_representation(file, path, small_chunks):
     assert_holds(target, values)
 
 
+@pytest.mark.parametrize("kind", ["host", "device"])
+def test_another_representation_beside_a_busy_progress_thread(file, kind):
+    """Open MPI's own component crashes if that thread is in MPI during a conversion."""
+    try:
+        file.Set_view(0, MPI.INT, MPI.INT, "external32")
+    except MPI.Exception:
+        pytest.skip("the library has no external32 for files")
+    pending, small = MPI.COMM_SELF.Irecv(blank(9999), 0, 5), [blank(1), blank(1)]
+    for seed in range(300):
+        values = pattern(100, seed, np.int32)
+        source, target = place(kind, values), blank(100, kind, np.int32)
+        MPI.COMM_SELF.Sendrecv(small[0], 0, 1, small[1], 0, 1)
+        for _ in range(5):
+            file.Write_at(0, source)
+            file.Read_at(0, target)
+        assert_holds(target, values)
+    pending.Cancel()
+    pending.Wait()
+
+
 @pytest.mark.parametrize("at_once", [False, True])
 def test_plain_mpi4py_can_wait_for_a_read(file, path, monkeypatch, at_once):
     if at_once:

@@ -96,7 +96,7 @@ static inline int restore(int mode, int code) {
 static inline int query_event(i64 context, i64 event) { BESIDE_CAPTURES(context, cuda.query_event(event)); }
 static inline int query_stream(i64 context, i64 stream) { BESIDE_CAPTURES(context, cuda.query_stream(stream)); }
 
-/* Any function of up to three integers or pointers, each of which travels in a register. */
+/* Any function of up to five integers or pointers, each of which travels in a register. The fifth is 0. */
 static inline int invoke(i64 context, i64 function, i64 first, i64 second, i64 third, i64 fourth) {
     BESIDE_CAPTURES(context, ((int (*)(i64, i64, i64, i64, i64))function)(first, second, third, fourth, 0));
 }

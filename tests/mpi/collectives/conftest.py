@@ -36,3 +36,17 @@ def route(request, world, monkeypatch):
     with forcing(protocol):
         yield Route(name, comm, *ways)
     comm.Free()
+
+
+@pytest.fixture
+def without_outboxes(route, monkeypatch):
+    """The route's communicator. Its outboxes hold nothing, so a call is `mapped` only on the arrays themselves."""
+    from gpumpi._device.gpu import gpus
+    from gpumpi._memory.pools import DevicePool, pools
+    from tests.mpi.support import blank
+
+    if route.comm.size == 1:
+        pytest.skip("needs a peer")
+    route.comm.Bcast(blank(1))
+    monkeypatch.setitem(pools.outboxes, gpus.latest, DevicePool("outbox", 0, 0, 0))
+    return route.comm

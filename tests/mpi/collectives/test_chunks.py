@@ -13,21 +13,17 @@ from gpumpi._memory.pools import DevicePool, pools
 from tests.mpi import plain as plain_mpi
 from tests.mpi.collectives.test_collectives import CALLS, IN_PLACE, N
 from tests.mpi.collectives.ways import ways
-from tests.mpi.support import Counts, assert_holds, blank, device, fetch, pattern, place
+from tests.mpi.support import Counts, assert_holds, device, fetch, pattern, place
 
 pytestmark = [pytest.mark.usefixtures("own_collectives"), pytest.mark.parametrize("route", ["mapped"], indirect=True)]
 DIVISIBLE = ["Bcast", "Allgather", "Reduce", "Allreduce", "Reduce_scatter_block", "Scan", "Exscan"]
 
 
 @pytest.fixture
-def team(route, monkeypatch):
-    """Its outboxes hold nothing, and a block of `N` numbers takes several chunks."""
-    if route.comm.size == 1:
-        pytest.skip("needs a peer")
-    route.comm.Bcast(blank(1))
-    monkeypatch.setitem(pools.outboxes, gpus.latest, DevicePool("outbox", 0, 0, 0))
-    monkeypatch.setattr(limits, "chunk", max(3 * N, 128 * route.comm.size))
-    return route.comm
+def team(without_outboxes, monkeypatch):
+    """A block of `N` numbers takes several chunks."""
+    monkeypatch.setattr(limits, "chunk", max(3 * N, 128 * without_outboxes.size))
+    return without_outboxes
 
 
 @pytest.mark.parametrize("kinds", [["async"], ["async", "device"], ["managed", "async"]], ids="-".join)

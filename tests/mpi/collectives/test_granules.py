@@ -12,26 +12,20 @@ from gpumpi._collectives.ordering import sequences
 from gpumpi._device.gpu import gpus
 from gpumpi._memory.exports import exports
 from gpumpi._memory.granules import Loan, granules_under, may_lend
-from gpumpi._memory.pools import DevicePool, pools
 from gpumpi._memory.regions import Region
 from gpumpi._memory.remote import mappings
 from tests.mpi import plain as plain_mpi
 from tests.mpi.collectives.test_collectives import CALLS, IN_PLACE, N
 from tests.mpi.collectives.ways import ways
-from tests.mpi.support import EMULATED, GRANULE, Counts, Segment, assert_holds, blank, fetch, pattern, place, until
+from tests.mpi.support import EMULATED, GRANULE, Counts, Segment, assert_holds, fetch, pattern, place, until
 
 pytestmark = [pytest.mark.usefixtures("own_collectives"), pytest.mark.parametrize("route", ["mapped"], indirect=True)]
 MOST_GRANULES = 128
 
 
 @pytest.fixture
-def team(route, monkeypatch):
-    """Its outboxes hold nothing, so a call is `mapped` only on the arrays themselves."""
-    if route.comm.size == 1:
-        pytest.skip("needs a peer")
-    route.comm.Bcast(blank(1))
-    monkeypatch.setitem(pools.outboxes, gpus.latest, DevicePool("outbox", 0, 0, 0))
-    return route.comm
+def team(without_outboxes):
+    return without_outboxes
 
 
 @pytest.fixture

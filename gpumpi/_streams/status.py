@@ -136,9 +136,11 @@ class Status:
 
     def check_fault(self, rank: int) -> None:
         status = cython.cast(cython.pointer(QueueStatus), self.address)
-        if status.fault:
+        fault: int = status.fault
+        # A kernel may have been writing its report while a peer, or another of its own threads, aborted the queue.
+        if fault and not (fault == c_link.DISAGREEMENT and self.has_told):
             error = self._describe_fault(rank)
-            if status.fault == c_link.DISAGREEMENT:  # the kernel may not have written that yet
+            if fault == c_link.DISAGREEMENT:  # the kernel may not have written that yet
                 self.abort(c_link.DISAGREED)
                 self.has_told = True
             status.fault = 0

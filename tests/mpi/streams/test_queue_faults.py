@@ -1,5 +1,6 @@
 """What a queue refuses, and what it reports."""
 
+import ctypes
 import functools
 import time
 
@@ -9,6 +10,7 @@ import pytest
 
 import gpumpi
 from gpumpi import MPI
+from gpumpi._streams.status import OUT_OF_STEP
 from tests.mpi import plain as plain_mpi
 from tests.mpi import support
 from tests.mpi.streams.ring import LEFT, RANK, RIGHT, SIZE, captured, check, ring_bytes
@@ -127,6 +129,24 @@ def test_ranks_that_disagree_on_a_collective(world, difference, fan):
     support.assert_holds(array[count:], blank(4000 - count, "host", "i4"))
     with pytest.raises(gpumpi.QueueError, match="free the queue"):
         queue.Barrier()
+    queue.Free()
+
+
+@pytest.mark.parametrize("first", ["abort", "report"])
+@pytest.mark.parametrize("calls", [0, 1])
+def test_disagreement_is_described_once_however_late_a_kernel_reports_it(first, calls):
+    """A peer's abort can overtake this rank's report, and two threads of a kernel can each write one."""
+    queue = gpumpi.on_stream(MPI.COMM_SELF)
+    status = queue._queue.status
+    fault, disagreement = ctypes.c_int.from_address(status.address + 12), 3  # as in link.h
+    status.abort(OUT_OF_STEP)
+    fault.value = disagreement * (first == "report")
+    with pytest.raises(gpumpi.QueueError, match="has expected" if first == "report" else "free the queue"):
+        queue.synchronize()
+    fault.value = disagreement
+    for _ in range(calls):
+        with pytest.raises(gpumpi.QueueError, match="free the queue"):
+            queue.Barrier()
     queue.Free()
 
 

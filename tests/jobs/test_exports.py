@@ -121,3 +121,32 @@ def test_the_library_gets_only_what_it_can_export_and_open(run, peer_access):
     """
     job = run(source, env=AWARE | {"EMULATOR_PEER_ACCESS": peer_access})
     assert json.loads(job.stdout) == [[bool(peer_access)] * 2 + [False] * 2] * 2
+
+
+@pytest.mark.parametrize("denied", [[], [1], [0, 1]], ids=str)
+def test_virtual_memory_goes_in_chunks_where_a_container_forbids_copying_descriptors(run, denied):
+    first = f"""
+        import ctypes, errno, struct, mpi4py.MPI
+        if mpi4py.MPI.COMM_WORLD.rank in {denied}:
+            # A seccomp filter: load the call's number; if it is pidfd_getfd, fail; or else allow it.
+            steps = (0x20, 0, 0, 0), (0x15, 0, 1, 438), (6, 0, 0, 0x50000 | errno.EPERM), (6, 0, 0, 0x7FFF0000)
+            code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+            prctl, no_new_privs, set_seccomp = ctypes.CDLL(None).prctl, 38, 22
+            assert prctl(no_new_privs, *map(ctypes.c_long, (1, 0, 0, 0))) == 0
+            assert prctl(set_seccomp, ctypes.c_long(2), struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
+    """
+    source = """
+        values = numpy.arange(3 * support.GRANULE // 8)
+        array, descriptors = support.Segment(3).array(0, values), []
+        for _ in range(12):
+            array.set(values + comm.rank)
+            counts = support.Counts()
+            comm.Allreduce(MPI.IN_PLACE, array)
+            support.assert_holds(array, 2 * values + 1)
+            descriptors.append(len(os.listdir("/proc/self/fd")))
+        assert descriptors[-1] <= descriptors[2], descriptors
+        is_named = any("pidfd_getfd" in reason for reason in gpumpi.stats()["fallbacks"])
+        report([counts["collectives", "chunked"], counts["collectives", "mapped"], is_named])
+    """
+    found = json.loads(run(source, first, env={"EMULATOR_OWN_GPUS": 1}).stdout)
+    assert found == [[bool(denied), not denied, rank in denied] for rank in range(2)]

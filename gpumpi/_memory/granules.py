@@ -11,13 +11,12 @@ import struct
 import threading
 
 from cython.cimports.gpumpi._memory import c_files
-from cython.cimports.libc.errno import errno
 from cython.cimports.posix import unistd
 
 from gpumpi._device.cuda import DeviceError
 from gpumpi._device.gate import HeldBack, gate
 from gpumpi._device.gpu import Gpu, Place, gpus
-from gpumpi._memory.regions import Region
+from gpumpi._memory.regions import Region, checked
 
 Granule = tuple[int, int, int]  # its address, its size, and the driver's identity, which is never reused
 HANDLE = struct.Struct("<qq48x")  # process id, and the descriptor of a file of entries, or -1
@@ -26,12 +25,6 @@ NOT_LENT = "the granules' descriptors were not lent"
 _MOST_GRANULES: int = 128
 # A fork waits for it, so that the child has no descriptor but those of the loans, which it closes.
 fork_lock = threading.RLock()
-
-
-def _checked(result: int, action: str) -> int:
-    if result < 0:
-        raise OSError(errno, f"{action}: {os.strerror(errno)}")
-    return result
 
 
 def granules_under(gpu: Gpu, low: int, high: int) -> tuple[Granule, ...]:
@@ -62,7 +55,7 @@ class Loan(Region):
         assert region.gpu is not None
         self.address, self.size, self.identity, self.gpu = region.address, region.size, region.identity, region.gpu
         self.is_virtual, self.descriptors, entries = True, [], b""
-        self.listing = _checked(c_files.create_memory_file(b"gpumpi-granules"), "memfd_create")
+        self.listing = checked(c_files.create_memory_file(b"gpumpi-granules"), "memfd_create")
         _loans.append(self)
         try:
             for address, size, _ in granules:
@@ -121,13 +114,13 @@ class Imported(Region):
 
 def _map_all(region: Imported, process: int, listing: int) -> None:
     assert region.gpu is not None
-    descriptor: int = _checked(c_files.copy_descriptor(process, listing), "pidfd_getfd")
+    descriptor: int = checked(c_files.copy_descriptor(process, listing), "pidfd_getfd")
     try:
         entries: bytes = os.pread(descriptor, _MOST_GRANULES * ENTRY.size, 0)
     finally:
         os.close(descriptor)
     for theirs, size in ENTRY.iter_unpack(entries):
-        descriptor = _checked(c_files.copy_descriptor(process, theirs), "pidfd_getfd")
+        descriptor = checked(c_files.copy_descriptor(process, theirs), "pidfd_getfd")
         try:
             region.gpu.map_granule(descriptor, region.address + region.mapped, size)
             region.mapped += size
@@ -144,7 +137,7 @@ def open_granules(gpu: Gpu, handle: bytes, size: int) -> Region:
         raise HeldBack(NOT_LENT)
     region: Imported = Imported()
     region.gpu, region.size = gpu, size
-    process: int = _checked(c_files.open_process(process_id), "pidfd_open")
+    process: int = checked(c_files.open_process(process_id), "pidfd_open")
     try:
         region.address = gpu.reserve(size)
         with fork_lock:

@@ -24,6 +24,12 @@ SEGMENT_HANDLE = struct.Struct("<qqq32s8x")  # process id, descriptor, offset, n
 identities = itertools.count(-1, -1)
 
 
+def checked(result: int, action: str) -> int:
+    if result < 0:
+        raise OSError(errno, f"{action}: {os.strerror(errno)}")
+    return result
+
+
 def map_memory(size: int, flags: int, descriptor: int, offset: int) -> int:
     # Python's mmap would keep a descriptor open for each mapping, and there are many for each peer.
     address = mman.mmap(cython.NULL, size, mman.PROT_READ | mman.PROT_WRITE, flags, descriptor, offset)
@@ -49,17 +55,14 @@ class SegmentFile:
 
     def __init__(self) -> None:
         self.name, self.process = f"gpumpi-{os.urandom(12).hex()}".encode(), os.getpid()
-        self.descriptor = c_files.create_memory_file(self.name)
-        if self.descriptor < 0:
-            raise OSError(errno, f"memfd_create: {os.strerror(errno)}")
+        self.descriptor = checked(c_files.create_memory_file(self.name), "memfd_create")
         os.fchmod(self.descriptor, 0o600)
 
     def extend(self, size: int) -> int:
         """Returns the offset of the new bytes. The GIL is kept, since `empty_pinned` takes no lock."""
         offset: int = self.size
         self.size += size + -size % mmap.PAGESIZE
-        if c_files.ftruncate(self.descriptor, self.size):
-            raise OSError(errno, f"growing the file of segments: {os.strerror(errno)}")
+        checked(c_files.ftruncate(self.descriptor, self.size), "growing the file of segments")
         return offset
 
     def release(self, offset: int, size: int) -> None:

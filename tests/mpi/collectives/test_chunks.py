@@ -11,6 +11,7 @@ from gpumpi._collectives.ordering import sequences
 from gpumpi._device.gpu import gpus
 from gpumpi._memory.pools import DevicePool, pools
 from tests.mpi import plain as plain_mpi
+from tests.mpi.collectives.reference import Reference
 from tests.mpi.collectives.test_collectives import CALLS, IN_PLACE, N
 from tests.mpi.collectives.ways import ways
 from tests.mpi.support import Counts, assert_holds, device, fetch, pattern, place
@@ -29,23 +30,11 @@ def team(without_outboxes, monkeypatch):
 @pytest.mark.parametrize("kinds", [["async"], ["async", "device"], ["managed", "async"]], ids="-".join)
 @pytest.mark.parametrize("calls, name", [(calls, name) for calls in (CALLS, IN_PLACE) for name in calls])
 def test_every_collective(team, calls, name, kinds):
-    plain, kind = plain_mpi.like(team), kinds[team.rank % len(kinds)]
-    values = [pattern((N + 9) * team.size, (team.rank, end), np.int64) >> 8 for end in range(2)]
-    expected = [each.copy() for each in values]
-    getattr(plain, name)(*calls[name](plain, *expected))
-    valid = np.s_[: N - 7 * team.rank * (name == "Reduce_scatter")] if "scatter" in name else np.s_[:]
-    for form in (name, f"I{name.lower()}", f"{name}_init"):
-        arrays, counts = [place(kind, each) for each in values], Counts()
-        request = getattr(team, form)(*calls[name](team, *arrays))
-        if form.endswith("_init"):
-            request.Start()
-        if request is not None:
-            request.Wait()
-            request.free()
-        assert_holds(fetch(arrays[1])[valid], expected[1][valid])
-        assert_holds(fetch(arrays[0])[:N], values[0][:N])
+    reference, kind = Reference(team, calls, name), kinds[team.rank % len(kinds)]
+    for form in reference.forms:
+        taken = reference.check(form, [place(kind, each) for each in reference.values])
         if "device" not in kinds:
-            assert (ways(counts) == {"chunked": 1}) == (name in DIVISIBLE), ways(counts)
+            assert (taken == {"chunked": 1}) == (name in DIVISIBLE), taken
 
 
 def test_views_segments_and_averages(team):

@@ -14,10 +14,10 @@ from gpumpi._memory.exports import exports
 from gpumpi._memory.granules import Loan, granules_under, may_lend
 from gpumpi._memory.regions import Region
 from gpumpi._memory.remote import mappings
-from tests.mpi import plain as plain_mpi
-from tests.mpi.collectives.test_collectives import CALLS, IN_PLACE, N
+from tests.mpi.collectives.reference import Reference
+from tests.mpi.collectives.test_collectives import CALLS, IN_PLACE
 from tests.mpi.collectives.ways import ways
-from tests.mpi.support import EMULATED, GRANULE, Counts, Segment, assert_holds, fetch, pattern, place, until
+from tests.mpi.support import EMULATED, GRANULE, Counts, Segment, assert_holds, place, until
 
 pytestmark = [pytest.mark.usefixtures("own_collectives"), pytest.mark.parametrize("route", ["mapped"], indirect=True)]
 MOST_GRANULES = 128
@@ -58,22 +58,12 @@ def open_descriptors():
 @pytest.mark.parametrize("kinds", [["virtual"], ["virtual", "device"]], ids="-".join)
 @pytest.mark.parametrize("calls, name", [(calls, name) for calls in (CALLS, IN_PLACE) for name in calls])
 def test_every_collective(team, calls, name, kinds):
-    plain, kind = plain_mpi.like(team), kinds[team.rank % len(kinds)]
-    values = [pattern((N + 9) * team.size, (team.rank, end), np.int64) >> 8 for end in range(2)]
-    expected, arrays = [each.copy() for each in values], [place(kind, each) for each in values]
-    getattr(plain, name)(*calls[name](plain, *expected))
-    valid = np.s_[: N - 7 * team.rank * (name == "Reduce_scatter")] if "scatter" in name else np.s_[:]
-    for form in (name, name, f"I{name.lower()}", f"{name}_init"):
-        arrays[1].set(values[1])
-        counts, request = Counts(), getattr(team, form)(*calls[name](team, *arrays))
-        if form.endswith("_init"):
-            request.Start()
-        if request is not None:
-            request.Wait()
-            request.free()
-        assert_holds(fetch(arrays[1])[valid], expected[1][valid])
-        assert_holds(fetch(arrays[0])[:N], values[0][:N])
-    assert ways(counts) == {"mapped": 1} or calls is IN_PLACE, ways(counts)
+    reference, kind = Reference(team, calls, name), kinds[team.rank % len(kinds)]
+    arrays = [place(kind, each) for each in reference.values]
+    for form in (name, *reference.forms):
+        arrays[1].set(reference.values[1])
+        taken = reference.check(form, arrays)
+    assert taken == {"mapped": 1} or calls is IN_PLACE, taken
 
 
 def test_granules_are_lent_once_from_their_second_use(team, segments):

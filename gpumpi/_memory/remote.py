@@ -16,7 +16,7 @@ from cython.cimports.libc.string import memcpy, memset
 from gpumpi._base.counters import Counters, counters
 from gpumpi._base.settings import settings
 from gpumpi._device.cuda import DeviceError
-from gpumpi._device.gate import HeldBack
+from gpumpi._device.gate import HeldBack, gate
 from gpumpi._device.gpu import Gpu, PieceList, identity_of
 from gpumpi._device.topology import beyond_host_bridge
 from gpumpi._memory import regions
@@ -194,7 +194,10 @@ class Mapping:
         One of the user's allocations may fail to open where the next does not. So may any region at whose address the
         MPI library still has freed memory mapped.
         """
-        return self.distrusted or (self.refused and self.key.lasting != 0 and "ALREADY_MAPPED" not in str(self.failure))
+        return self.distrusted or (self.refused and self.key.lasting != 0 and not self.has_collided())
+
+    def has_collided(self) -> bool:
+        return "ALREADY_MAPPED" in str(self.failure)
 
     def release(self) -> None:
         self.users -= 1
@@ -270,6 +273,8 @@ class Mappings:
         if gpu is not None and not mapping.key.lasting and _dead_bytes() > exports.budget_of(gpu).limit:
             mapping.failure = "freed allocations are still mapped, since this rank's GPU has not been idle"
             return
+        # A small allocation collides with the mapping of a freed one in its place, but only until that is closed.
+        may_pass: bool = self._has_some_to_close()
         try:
             if mapping.local and mapping.key.gpu:  # CUDA does not open a process's own handles
                 mapping.region = Region()
@@ -280,10 +285,18 @@ class Mappings:
             # Without the path, which would make every failure a reason of its own.
             kind: str = "granules" if mapping.key.is_virtual else "segment"
             mapping.failure = f"{kind} not opened: {error.strerror}" if isinstance(error, OSError) else error.args[0]
-            mapping.refused = not isinstance(error, HeldBack) and not mapping.key.is_virtual
+            passes: bool = isinstance(error, HeldBack) or (may_pass and mapping.has_collided())
+            mapping.refused = not passes and not mapping.key.is_virtual
             return
         self.open_count += 1
         _counters.mappings_opened += 1
+
+    def _has_some_to_close(self) -> bool:
+        mapping: Mapping
+        for mapping in self.by_index.values():
+            if mapping.dead and mapping.region is not None:
+                return True
+        return bool(disposal.regions or gate.waiters)
 
     def _forget(self, mapping: Mapping) -> None:
         del self.by_index[_index_of(mapping.rank, mapping.key.identity)]

@@ -10,6 +10,8 @@ EMULATOR_PEER_ACCESS       1        0: no peer access, and no IPC, between diffe
                                     EMULATOR_OWN_GPUS, IPC only within each N consecutive ranks
 EMULATOR_LOSSY_PEERS       0        1: a handle from another GPU opens, but its memory reads as zeros; 2: it can be
                                     read, but what is written there is lost
+EMULATOR_SHARED_BLOCKS     0        1: the handle of an allocation of up to 1 MiB does not open while one of another
+                                    size is mapped, which its owner had at that address
 EMULATOR_MIG               0        1: with EMULATOR_OWN_GPUS, the GPUs are slices that cuDeviceGetUuid confuses
 EMULATOR_TOUCHABLE         0        1: the host can touch device memory, so any MPI passes for a CUDA-aware one
 EMULATOR_MULTIPROCESSORS   4        of each GPU. With more, a queue's routes differ in their lanes.

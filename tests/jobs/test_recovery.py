@@ -232,3 +232,58 @@ def test_an_outbox_that_collides_with_a_mapping_of_the_librarys_does_not_cost_p2
     """
     sender, _ = json.loads(run(source, env={"EMULATOR_FAIL": "cuIpcOpenMemHandle=208"}).stdout)
     assert sender[0]["direct"] and sender[1] == 1
+
+
+# Each call, and what shows that it has mapped the array.
+MAPPING_CALLS = {
+    "message": ("comm.Sendrecv(array, peer, 0, target[peer], peer)", "counts['p2p', 'direct']"),
+    "collective": ("comm.Allgather(array, target)", "counts['collectives', 'mapped']"),
+    "queue": ("queue.Allgather(array, target), queue.synchronize()", "gpumpi.stats()['queues']['borrowed'] > borrowed"),
+}
+
+
+@pytest.mark.parametrize("call", MAPPING_CALLS)
+@pytest.mark.parametrize("growth", [0, 512], ids=["same-size", "larger"])
+def test_array_in_the_place_of_a_freed_one_is_mapped_once_that_is_closed(run, call, growth):
+    """CUDA refuses a small allocation's handle while the peer still has a freed one of another size open there."""
+    source = f"""
+        queue, size, borrowed = gpumpi.on_stream(comm), (1 << 20) - 4000, 0
+        targets = support.blank(4 << 20)
+
+        def use(array, seed):
+            array[...] = support.device(support.pattern(array.size, seed + comm.rank))
+            target = targets[: 2 * array.size].reshape(2, -1)
+            with forcing("p2p"):
+                {MAPPING_CALLS[call][0]}
+            support.assert_holds(target[peer], support.pattern(array.size, seed + peer))
+
+        def collisions():
+            return comm.allreduce(sum(n for why, n in gpumpi.stats()["fallbacks"].items() if "ALREADY_MAPPED" in why))
+
+        def is_used_in_place(array):
+            counts, before = support.Counts(), collisions()
+            use(array, 7)
+            return comm.allreduce(bool({MAPPING_CALLS[call][1]}), MPI.LAND) and collisions() == before
+
+        neighbour = support.unpooled(size)  # which keeps the block alive
+        support.until(lambda: is_used_in_place(neighbour))
+        # The progress thread may close the old mapping before the new array is used, and then nothing collides.
+        for attempt in range(20):
+            old = support.unpooled(size)
+            for seed in range(3):
+                use(old, seed)
+            address, borrowed = old.data.ptr, gpumpi.stats()["queues"]["borrowed"]
+            del old
+            new = support.unpooled(size + {growth})
+            is_in_its_place = comm.allreduce(new.data.ptr == address, MPI.LAND)
+            use(new, 3)
+            support.until(lambda: is_used_in_place(new))
+            time.sleep(0.1)  # for the old mapping to be closed, which the new one must survive
+            use(new, 9)
+            del new
+            if is_in_its_place and (collisions() or not {growth}):
+                break
+        report([is_in_its_place, collisions() > 0])
+    """
+    job = run(source, env=OWN_GPUS | {"EMULATOR_SHARED_BLOCKS": 1})
+    assert json.loads(job.stdout) == [[True, growth > 0]] * 2

@@ -18,6 +18,7 @@ struct Allocation {
     Address reserved_base = 0;
     size_t reserved_size = 0;
     bool accessible = true;
+    Address exported_from = 0;
     bool holds(Address address, size_t length) const;
 };
 
@@ -27,7 +28,8 @@ struct IpcHandle {
     off_t file_offset;
     size_t size;
     long gpu;
-    char unused[32];
+    Address address;
+    char unused[24];
 };
 static_assert(sizeof(IpcHandle) == 64);
 
@@ -230,7 +232,7 @@ static void cuIpcGetMemHandle(IpcHandle *handle, Address address) {
     current();
     Allocation *found = find(address);
     require(found && found->kind == DEVICE, INVALID_VALUE);
-    *handle = {getpid(), arena_file, found->file_offset, found->size, gpu_identity(found->context->device)};
+    *handle = {getpid(), arena_file, found->file_offset, found->size, gpu_identity(found->context->device), found->base};
 }
 
 static void cuIpcOpenMemHandle(Address *base, IpcHandle handle, unsigned flags) {
@@ -245,6 +247,11 @@ static void cuIpcOpenMemHandle(Address *base, IpcHandle handle, unsigned flags) 
             *base = address;
             return;
         }
+    // A real driver cuts small allocations from one block, of which a process cannot map two ranges that overlap.
+    static const size_t shares_block = option("EMULATOR_SHARED_BLOCKS", 0) << 20;
+    for (auto &[address, known] : allocations)
+        if (known.exporter == handle.pid && known.exported_from == handle.address && known.size != handle.size)
+            require(std::max(known.size, handle.size) > shares_block, ALREADY_MAPPED);
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/fd/%d", handle.pid, handle.file);
     int lossy = handle.gpu != gpu_identity(current()->device) ? option("EMULATOR_LOSSY_PEERS", 0) : 0;
@@ -254,7 +261,7 @@ static void cuIpcOpenMemHandle(Address *base, IpcHandle handle, unsigned flags) 
     Allocation &mapping = map_file(file, handle.file_offset, handle.size, IMPORTED, lossy == 2 ? MAP_PRIVATE : MAP_SHARED);
     if (lossy == 2) losing_writes[mapping.base + ARENA] = whole_pages(handle.size);
     close(file);
-    mapping.exporter = handle.pid, mapping.opened = 1;
+    mapping.exporter = handle.pid, mapping.exported_from = handle.address, mapping.opened = 1;
     *base = mapping.base;
 }
 

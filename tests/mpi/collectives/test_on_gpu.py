@@ -173,7 +173,8 @@ def test_sums_of_views_that_start_anywhere(route, dtype):
 
 @pytest.mark.parametrize("route", ["mapped"], indirect=True)
 def test_arrays_are_used_in_place_from_their_second_call_on(route):
-    comm, source, target = route.comm, device(np.ones(LONG)), blank(LONG, dtype=float)
+    # A smaller allocation could collide with the mapping of one that an earlier test has freed.
+    comm, source, target = route.comm, device(np.ones(1 << 18))[:LONG], blank(1 << 18, dtype=float)[:LONG]
     comm.Allreduce(source, target)
     counts = Counts()
     comm.Allreduce(source, target)

@@ -46,7 +46,8 @@ class Background(threading.Thread):
         self.departures = progress.departures_seen
         if mappings.has_dead:
             self.sweep(False)
-            disposal.run()
+            if disposal.regions and gate.admits(False) and not self.default_stream_is_busy():
+                disposal.run()
         if time.monotonic_ns() >= self.chores_at:
             self.chores_at = time.monotonic_ns() + CHORES_EVERY
             self.do_chores()

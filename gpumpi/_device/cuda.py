@@ -129,8 +129,12 @@ class Context:
             stack.callback(driver.cuStreamDestroy, stream := call("cuStreamCreate", 0))
             stack.callback(driver.cuEventDestroy, event := call("cuEventCreate", 0))
             call("cuEventRecord", event, stream)
-            time.sleep(SECONDS_FOR_AN_IDLE_STREAM)
-            return driver.cuEventQuery(event)[0] == driver.CUresult.CUDA_ERROR_NOT_READY
+            deadline = time.monotonic() + SECONDS_FOR_AN_IDLE_STREAM
+            while driver.cuEventQuery(event)[0] == driver.CUresult.CUDA_ERROR_NOT_READY:
+                if time.monotonic() > deadline:
+                    return True
+                time.sleep(SECONDS_FOR_AN_IDLE_STREAM / 50)
+            return False
 
     def new_stream(self) -> int:
         # The highest priority lets a copy in between the blocks of a user's long kernel.

@@ -131,6 +131,28 @@ def test_no_mapping_is_closed_behind_a_busy_stream(comm, p2p, stream_is):
     until(lambda: not disposal.regions)
 
 
+def test_nor_is_one_whose_place_a_new_array_has_taken(comm, p2p):
+    """That one is closed without waiting for word from its owner."""
+    source, target = map_an_array(comm)
+    stream = side_stream()
+    if comm.rank == 0:
+        comm.Barrier()
+        del source
+        source = unpooled(LARGE)
+        for _ in range(2):
+            comm.Send(source, 1)
+        comm.Barrier()
+        return
+    with Gate(cupy.cuda.Stream.null, holds_back_frees=False):
+        comm.Barrier()
+        for _ in range(2):
+            comm.Recv(target, 0, stream=stream)
+        until(lambda: disposal.regions)
+        assert_stays_false(lambda: not disposal.regions, seconds=0.3)
+    comm.Barrier()
+    until(lambda: not disposal.regions)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("non_blocking", [False, True])
 def test_the_progress_thread_does_not_spoil_a_capture(comm, p2p, non_blocking):

@@ -78,6 +78,15 @@ def _compiled_kernels(request, tmp_path_factory):
     launcher.python("-c", program, ranks=None, timeout=300)
 
 
+@pytest.fixture(scope="session")
+def side_by_side(request, tmp_path_factory):
+    """For a job whose ranks must not take turns. The emulator is told so by a variable, but a real GPU needs MPS."""
+    if request.config.getoption("--gpu"):
+        launcher = launching.Launcher(True, tmp_path_factory.mktemp("mps"))
+        if "under MPS" not in launcher.python("-m", "gpumpi.tools.info", ranks=None, timeout=300).stdout:
+            pytest.skip("needs MPS")
+
+
 @pytest.fixture
 def launch(request, tmp_path, _compiled_kernels):
     return launching.Launcher(request.config.getoption("--gpu"), tmp_path)

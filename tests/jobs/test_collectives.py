@@ -262,7 +262,7 @@ def test_region_that_collides_with_a_mapping_of_the_librarys_does_not_cost_later
 
 
 @pytest.mark.parametrize("apart", [0, 1])
-def test_ranks_on_one_gpu_may_be_treated_as_apart(run, apart):
+def test_ranks_on_one_gpu_may_be_treated_as_apart(run, side_by_side, apart):
     """Otherwise the first does the work of all. A broadcast's root has none, and no queue fills the GPU."""
     program = """
         array, kernels = support.device(numpy.ones(1 << 17)), []

@@ -192,7 +192,7 @@ def test_packets_with_all_threads_of_a_block(launch, long, ranks, passes):
     launch.suite(files=files, ranks=ranks, env=env, passes=passes, timeout=3000)
 
 
-def test_packets_through_the_registered_segment(launch):
+def test_packets_through_the_registered_segment(launch, side_by_side):
     launch.suite(files=["test_queued_packets.py"], env={"GPUMPI_PROTOCOLS": "^p2p", "EMULATOR_MPS": 1}, passes=20)
 
 

@@ -244,8 +244,10 @@ MAPPING_CALLS = {
 
 @pytest.mark.parametrize("call", MAPPING_CALLS)
 @pytest.mark.parametrize("growth", [0, 512], ids=["same-size", "larger"])
-def test_array_in_the_place_of_a_freed_one_is_mapped_once_that_is_closed(run, call, growth):
+def test_array_in_the_place_of_a_freed_one_is_mapped_once_that_is_closed(request, run, call, growth):
     """CUDA refuses a small allocation's handle while the peer still has a freed one of another size open there."""
+    if call == "queue":
+        request.getfixturevalue("side_by_side")
     source = f"""
         queue, size, borrowed = gpumpi.on_stream(comm), (1 << 20) - 4000, 0
         targets = support.blank(4 << 20)

@@ -78,8 +78,9 @@ class Background(threading.Thread):
             chore()
         self.sweep(True)
         # At a moment when waiting for the device holds nothing up, as far as the default stream can tell.
-        disposal.is_overdue = bool(disposal.regions or disposal.chores) and not gate.admits(False)
-        if disposal.regions and not disposal.is_overdue:
+        is_held_back = bool(disposal.regions or disposal.chores) and not gate.admits(False)
+        disposal.overdue = disposal.overdue + 1 if is_held_back else 0
+        if disposal.regions and not is_held_back:
             self.put_off = self.put_off + 1 if self.put_off < MOST_PUT_OFF and self.default_stream_is_busy() else 0
             if not self.put_off:
                 disposal.run()

@@ -126,7 +126,8 @@ class Progress:
             self.presence.wanted = True
             c_presence.unpark(cython.address(self.presence))
         self.unlock()
-        if _disposal.is_overdue and not self.depth and not _job.outstanding:
+        # A call that leaves nothing outstanding is the better moment, but a receive may stay posted for good.
+        if _disposal.overdue > (_job.outstanding > 0) and not self.depth:
             _disposal.run()
 
     def __enter__(self) -> None:

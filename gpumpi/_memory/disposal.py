@@ -13,7 +13,7 @@ _gate: Gate = gate
 class Disposal:
     regions: deque[Region]
     chores: deque[Callable[[], None]]  # which give back other things
-    is_overdue: bool  # the progress thread has not been admitted, as it never is while a queue has graphs
+    overdue: int  # rounds of chores that were not admitted, as none is while a queue has graphs; a caller then tries
 
     def __init__(self) -> None:
         self.regions, self.chores = deque(), deque()
@@ -21,7 +21,7 @@ class Disposal:
     def run(self) -> None:
         """As far as the gate allows. Without the engine's lock."""
         region: Region
-        self.is_overdue = False
+        self.overdue = 0
         while self.chores and _gate.admits(False):
             self.chores.popleft()()
         while self.regions and _gate.admits(False):

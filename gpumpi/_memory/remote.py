@@ -243,11 +243,12 @@ class Mappings:
             mapping.dead = True
 
     def _bury_overlapped(self, new: Mapping) -> None:
-        """The peer has freed whatever lay where its new allocation lies."""
+        """Of two allocations in one place, the peer has freed the earlier. A queue may tell of that one last."""
         old: Mapping
         for old in self.by_index.values():
             if old.rank == new.rank and -old.key.size < old.key.address - new.key.address < new.key.size:
-                old.dead = self.has_dead = True
+                earlier: Mapping = old if old.key.identity < new.key.identity else new
+                earlier.dead = self.has_dead = True
 
     def open(self, mapping: Mapping, gpu: Gpu | None) -> Region | None:
         """The region as `gpu` (or the CPU alone) can reach it, or None, with the reason in `failure`."""

@@ -14,10 +14,12 @@ from gpumpi._buffers.interchange import stream_handle
 from gpumpi._buffers.spec import Specs, specs
 from gpumpi._device.gate import Gate, gate
 from gpumpi._device.gpu import Gpu
+from gpumpi._memory.disposal import Disposal, disposal
 from gpumpi._streams.sequencer import Sequencer
 from gpumpi._streams.waiting import WaitingKernels, waiting_kernels
 
 _gate: Gate = gate
+_disposal: Disposal = disposal
 _waiting: WaitingKernels = waiting_kernels
 _libraries: Libraries = libraries
 _buffer_cache: BufferCache = buffer_cache
@@ -66,6 +68,8 @@ class QueueCall:
         self.latest_allocation = self.earlier_allocation = -1
 
     def begin(self, stream: object) -> Sequencer:
+        if _disposal.overdue:  # the program may make no other calls
+            _disposal.run()
         if self.sequencer is None:
             raise RuntimeError("the queue has been freed")
         if self.busy:

@@ -59,7 +59,7 @@ class Owner:
         c_link.acquire()
         for entry in range(c_link.MOST_LISTINGS):
             if not status.listings[entry].identity:
-                self.give_back(entry, True)
+                self.give_back(entry)
         for entry in range(c_link.MOST_LISTINGS):
             if status.listings[entry].identity and not status.listings[entry].mapped_at[self.reader]:
                 settled &= self._map(entry, gpu)
@@ -85,14 +85,14 @@ class Owner:
         _counters.borrowed_allocations += 1
         return True
 
-    def give_back(self, entry: int, freed: bool) -> None:
+    def give_back(self, entry: int) -> None:
+        """Its mapping is closed in any case, since the owner's `UNMAP` may have come before it was opened."""
         mapping: Mapping | None = self.held[entry]
         if mapping is not None:
             cython.cast(cython.pointer(StatusSegment), self.status).listings[entry].mapped_at[self.reader] = 0
             self.held[entry] = None
             mapping.release()
-            if freed:
-                mapping.dead = _mappings.has_dead = True
+            mapping.dead = _mappings.has_dead = True
 
 
 class DirectReads:
@@ -224,5 +224,5 @@ class DirectReads:
         with progress:
             for owner in self.owners:
                 for entry in range(c_link.MOST_LISTINGS):
-                    owner.give_back(entry, False)
+                    owner.give_back(entry)
             self.owners, self.readers, self.entries = [], {}, {}

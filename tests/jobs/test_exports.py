@@ -80,7 +80,7 @@ def test_a_live_graph_makes_neither_slabs_nor_mappings_pile_up(run):
             assert is_direct(array := support.unpooled(1 << 20))
         comm.Barrier()
         del array
-        support.until(lambda: disposal.is_overdue)
+        support.until(lambda: disposal.overdue)
         closed = emulated_driver.calls("cuIpcCloseMemHandle")
         comm.Sendrecv_replace(target[:8], peer)
         report(emulated_driver.calls("cuIpcCloseMemHandle") - closed)
@@ -150,3 +150,104 @@ def test_virtual_memory_goes_in_chunks_where_a_container_forbids_copying_descrip
     """
     found = json.loads(run(source, first, env={"EMULATOR_OWN_GPUS": 1}).stdout)
     assert found == [[bool(denied), not denied, rank in denied] for rank in range(2)]
+
+
+@pytest.mark.parametrize(
+    "call", ["queue.Allgather(own, both, stream=stream), stream.synchronize()", "comm.Allgather(own, both)"]
+)
+def test_beside_a_live_graph_any_call_closes_mappings_though_a_receive_stays_posted(run, call):
+    source = f"""
+        import emulated_driver
+        queue, stream, array = gpumpi.on_stream(comm), support.side_stream(), support.unpooled(1 << 20)
+        stream.begin_capture()
+        queue.Barrier(stream=stream)
+        graph, request = stream.end_capture(), comm.Irecv(support.blank(1 << 20), peer, 99)
+        with forcing("p2p"):
+            assert is_direct(array)
+        closed = emulated_driver.calls("cuIpcCloseMemHandle")
+
+        def count_on_both():
+            own, both = support.device([emulated_driver.calls("cuIpcCloseMemHandle") - closed]), support.device([0, 0])
+            cupy.cuda.Device().synchronize()
+            {call}
+            return support.fetch(both).min()
+
+        assert count_on_both() == 0
+        del array
+        report(int(support.until(count_on_both)))
+        comm.Send(target[:8], peer, 99), request.Wait()
+    """
+    assert json.loads(run(SEND + source, env={"EMULATOR_MPS": 1}).stdout) == [1, 1]
+
+
+def test_a_call_that_leaves_operations_behind_gives_back_only_after_a_second_round_of_chores(run):
+    source = """
+        from gpumpi._memory.disposal import disposal
+        background.Background.do_chores = lambda self: None
+        comm.Sendrecv_replace(target[:8], 0)
+        time.sleep(0.1)
+        request, found = comm.Irecv(support.blank(1 << 20), 0, 99), []
+        for disposal.overdue in (1, 2):
+            disposal.chores.append(lambda: None)
+            comm.Sendrecv_replace(target[:8], 0, 0, 0, 0)
+            found.append(len(disposal.chores))
+        report(found)
+        comm.Send(target[:8], 0, 99), request.Wait()
+    """
+    assert json.loads(run(SEND + source, ranks=1).stdout) == [[1, 0]]
+
+
+def test_a_freed_queue_leaves_no_array_mapped(run):
+    """Its ranks may have mapped one after its owner's last word about it."""
+    source = """
+        queue, array, both = gpumpi.on_stream(comm), support.unpooled(1 << 20), support.blank(2 << 20)
+        before = open_mappings()
+        for _ in range(3):
+            queue.Allgather(array, both), queue.synchronize(), comm.Barrier()
+        borrowed = open_mappings() - before
+        queue.Free()
+        support.until(lambda: open_mappings() == before)
+        report(borrowed)
+    """
+    assert json.loads(run(SEND + source, env={"EMULATOR_MPS": 1}).stdout) == [1, 1]
+
+
+def test_news_of_a_freed_array_that_comes_late_does_not_cost_the_next_one_its_mapping(run):
+    """Three arrays follow each other at one address of rank 0. Rank 1 hears of the second, by another queue, last."""
+    source = """
+        first, second = gpumpi.on_stream(comm), gpumpi.on_stream(comm)
+        size, stream = (1 << 20) - 4000, support.side_stream()
+        own, both = support.blank(size), support.blank(2 * size)
+
+        def new(growth):
+            return own if comm.rank else support.unpooled(size + growth)
+
+        def use(queue, array, late=None):
+            time.sleep(0.005 * (comm.rank == late))
+            with stream:
+                queue.Allgather(array[:size], both)
+            stream.synchronize()
+
+        def goes_direct(array):
+            use(second, array), first.synchronize(), second.synchronize()
+            counts = support.Counts()
+            support.transfer(comm, array, both)
+            return comm.bcast(counts["p2p", "direct"])
+
+        for queue in [first, second] * 3:
+            use(queue, own)
+        for _ in range(3):
+            array = new(0)
+            for _ in range(3):
+                use(second, array)
+            del array
+            use(first, new(256), late=0)
+            use(second, array := new(512), late=1)
+            time.sleep(0.005), second.synchronize()
+            use(first, own)
+            support.until(lambda: all([goes_direct(array) for _ in range(5)]))
+            del array
+        report(comm.allreduce(sum("ALREADY_MAPPED" in why for why in gpumpi.stats()["fallbacks"])) > 0)
+    """
+    job = run(source, env={"EMULATOR_OWN_GPUS": 1, "EMULATOR_SHARED_BLOCKS": 1})
+    assert json.loads(job.stdout) == [True, True]

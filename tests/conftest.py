@@ -83,7 +83,7 @@ def side_by_side(request, tmp_path_factory):
     """For a job whose ranks must not take turns. The emulator is told so by a variable, but a real GPU needs MPS."""
     if request.config.getoption("--gpu"):
         launcher = launching.Launcher(True, tmp_path_factory.mktemp("mps"))
-        if "under MPS" not in launcher.python("-m", "gpumpi.tools.info", ranks=None, timeout=300).stdout:
+        if ", no MPS" in launcher.python("-m", "gpumpi.tools.info", ranks=None, timeout=300).stdout:
             pytest.skip("needs MPS")
 
 

@@ -71,3 +71,21 @@ def test_gates_address_reuse_and_failures(launch):
 def test_failures_from_the_environment(launch):
     source = "print(*[int(driver.cuEventCreate(0)[0]) for _ in range(3)])"
     assert run(launch, source, env={"EMULATOR_FAIL": "cuEventCreate@2+=2"}).stdout == "0 2 2\n"
+
+
+def test_a_peers_mapping_does_not_disturb_address_reuse(launch):
+    source = """
+        from mpi4py.MPI import COMM_WORLD as comm
+        lent, freed = (int(driver.cuMemAlloc(50_000)[1]) for _ in range(2))
+        mine, theirs = driver.cuIpcGetMemHandle(lent)[1], driver.CUipcMemHandle()
+        ctypes.memmove(theirs.getPtr(), comm.sendrecv(ctypes.string_at(mine.getPtr(), 64), 1 - comm.rank), 64)
+        mapped = int(driver.cuIpcOpenMemHandle(theirs, 1)[1])
+        driver.cuMemFree(freed)
+        driver.cuIpcCloseMemHandle(mapped)
+        assert int(driver.cuMemAlloc(50_000)[1]) == freed
+        driver.cuMemFree(freed)
+        assert int(driver.cuIpcOpenMemHandle(theirs, 1)[1]) == mapped
+        assert int(driver.cuMemAlloc(50_000)[1]) == freed
+        comm.Barrier()
+    """
+    assert launch.script(PRELUDE + textwrap.dedent(source), ranks=2).returncode == 0

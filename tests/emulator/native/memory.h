@@ -35,7 +35,7 @@ static_assert(sizeof(IpcHandle) == 64);
 
 constexpr size_t ARENA = size_t(64) << 30, PAGE = 4096, POISONED = 64 << 10;
 static auto &allocations = immortal<std::map<Address, Allocation>>();
-static auto &vacated = immortal<std::multimap<size_t, Address>>();
+static auto &vacated = immortal<std::multimap<std::pair<size_t, bool>, Address>>();  // by span, and whether imported
 static Address arena, arena_used;
 static int arena_file;
 static off_t arena_file_size;
@@ -90,10 +90,11 @@ static void hide(Address base, size_t span) {
 }
 
 // The address that was freed last is handed out first, to catch caches that go by address alone.
+// Imports recycle their own addresses, since another thread may open or close one between a free and an allocation.
 static Allocation &map_file(int file, off_t offset, size_t size, Kind kind, int sharing = MAP_SHARED) {
     size_t span = whole_pages(size);
     Address base = arena + arena_used;
-    auto [first, last] = vacated.equal_range(span);
+    auto [first, last] = vacated.equal_range({span, kind == IMPORTED});
     if (first != last) {
         base = (--last)->second;
         vacated.erase(last);
@@ -116,7 +117,7 @@ static void release(Address base) {
     if (allocation.kind == MANAGED || allocation.kind == PINNED) munmap((void *)base, span);
     if (!in_arena(base)) return;
     hide(base, span);
-    vacated.insert({span, base});
+    vacated.insert({{span, allocation.kind == IMPORTED}, base});
     if (allocation.kind == IMPORTED) return;
     fallocate(arena_file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, allocation.file_offset, span);
     memory_used -= allocation.size;

@@ -15,8 +15,8 @@ array = cupy.zeros(512, "u1")
 """
 
 
-def run(launch, source, **options):
-    return launch.script(PRELUDE + textwrap.dedent(source), ranks=None, **options)
+def run(launch, source, ranks=None, **options):
+    return launch.script(PRELUDE + textwrap.dedent(source), ranks=ranks, **options)
 
 
 def test_host_cannot_touch_device_memory(launch):
@@ -88,4 +88,4 @@ def test_a_peers_mapping_does_not_disturb_address_reuse(launch):
         assert int(driver.cuMemAlloc(50_000)[1]) == freed
         comm.Barrier()
     """
-    assert launch.script(PRELUDE + textwrap.dedent(source), ranks=2).returncode == 0
+    assert run(launch, source, ranks=2).returncode == 0
